@@ -1,0 +1,1 @@
+"""The side that pulls arms. Never imports the server."""

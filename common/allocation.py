@@ -1,0 +1,60 @@
+"""The pooled algorithm: how to share the next pulls among arms, given all that the fleet has seen."""
+
+import numpy as np
+
+from brigand.common.evidence import Array, Evidence
+from brigand.common.posteriors import Posterior
+from brigand.common.quadrature import chances_of_best
+from brigand.common.rewards import ArmPriors, RewardModel
+
+# Thompson sampling explores more than it needs to; drawing from a sharper posterior costs less.
+SHARPNESS = 2.0
+# An arm is neglected while pulls·KL(its mean, the leader's) is below this times ln(an even share / its pulls).
+VIGILANCE = 0.7
+# However bad its prior says an arm is, it gets a pull for each factor of e by which all pulls exceed this.
+FIRST_DOUBT_PULLS = 200
+
+
+def earning_shares(model: RewardModel, evidence: Evidence, priors: ArmPriors | None) -> Array:
+    """Shares that keep regret low: sharpened Thompson sampling, with a floor that keeps it from locking on."""
+    posterior = model.posterior(evidence, priors)
+    shares = chances_of_best(posterior.sharpened(SHARPNESS))
+    floor = _exploration_floor(posterior, evidence.pulls)
+    return np.asarray(shares * (1 - floor.sum()) + floor)
+
+
+def _exploration_floor(posterior: Posterior, pulls: Array) -> Array:
+    total = max(float(pulls.sum()), 1.0)
+    means = posterior.mean
+    best = float(means.max())
+    worth = posterior.worth()
+    separation = worth * posterior.divergence(best)
+    neglected = separation < VIGILANCE * np.log(total / len(pulls) / worth)
+    neglected |= pulls + 1 <= np.log(total / FIRST_DOUBT_PULLS)
+    # Enough for a neglected arm's pulls to grow a few times faster than the total.
+    floor = neglected * (3 * pulls + 5) / total
+    return np.asarray(floor / max(1.0, 2 * floor.sum()))
+
+
+def searching_shares(posterior: Posterior) -> Array:
+    """Shares that find the best arm soon: top-two Thompson sampling (Russo, 2016) with a fair coin, in closed form."""
+    chances = chances_of_best(posterior)
+    leader = chances.argmax()
+    rivals = chances.copy()
+    rivals[leader] = 0
+    if rivals.sum() < 1e-6:
+        # Too sure for quadrature to rank the rivals: they share by how hard each is to tell from the leader.
+        separation = posterior.worth() * posterior.divergence(float(posterior.mean[leader]))
+        separation[leader] = np.inf
+        rivals = np.exp(separation.min() - separation) if len(chances) > 1 else chances
+    odds = chances / np.maximum(1 - chances, 1e-12)
+    odds[leader] = 0
+    shares = chances * (1 + odds.sum() - odds) + chances[leader] * rivals / rivals.sum()
+    return np.asarray(shares / shares.sum())
+
+
+def apportion(shares: Array, pulls: int, rng: np.random.Generator) -> Array:
+    """Whole numbers that sum to `pulls`, each within 1 of its share and equal to it on average."""
+    marks = np.minimum(np.floor(shares.cumsum() * pulls + rng.random()), pulls).astype(np.int64)
+    marks[np.flatnonzero(shares)[-1] :] = pulls
+    return np.diff(marks, prepend=0)

@@ -1,0 +1,1 @@
+"""Whole experiments from one call: the local launcher, the simulator and baselines."""

@@ -1,0 +1,1 @@
+"""The wire contract and its generated code. Imports nothing else of brigand."""

@@ -1,0 +1,1 @@
+"""The side that coordinates and stores. Never imports the agent."""
