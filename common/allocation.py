@@ -8,9 +8,9 @@ from brigand.common.quadrature import chances_of_best
 from brigand.common.rewards import ArmPriors, RewardModel
 
 # Thompson sampling explores more than it needs to; drawing from a sharper posterior costs less.
-SHARPNESS = 2.0
-# An arm is neglected while pulls·KL(its mean, the leader's) is below this times ln(an even share / its pulls).
-VIGILANCE = 0.7
+SHARPNESS = 1.3
+# Only one arm can be the overlooked best, so the more arms share the floor, up to this many, the less each needs.
+MOST_SHARING_ARMS = 25
 # However bad its prior says an arm is, it gets a pull for each factor of e by which all pulls exceed this.
 FIRST_DOUBT_PULLS = 200
 
@@ -24,12 +24,15 @@ def earning_shares(model: RewardModel, evidence: Evidence, priors: ArmPriors | N
 
 
 def _exploration_floor(posterior: Posterior, pulls: Array) -> Array:
-    total = max(float(pulls.sum()), 1.0)
-    means = posterior.mean
-    best = float(means.max())
-    worth = posterior.worth()
-    separation = worth * posterior.divergence(best)
-    neglected = separation < VIGILANCE * np.log(total / len(pulls) / worth)
+    """Shares for the arms with n·KL(their mean, the leader's) < ln(the leader's n / K n).
+
+    The best arm looks that bad with a chance of about exp(-n·KL), so this keeps the expected cost of overlooking it
+    near the cost of checking.
+    """
+    total, means, worth = max(float(pulls.sum()), 1.0), posterior.mean, posterior.worth()
+    leader = means.argmax()
+    separation = worth * posterior.divergence(float(means[leader]))
+    neglected = separation < np.log(worth[leader] / min(len(pulls), MOST_SHARING_ARMS) / worth)
     neglected |= pulls + 1 <= np.log(total / FIRST_DOUBT_PULLS)
     # Enough for a neglected arm's pulls to grow a few times faster than the total.
     floor = neglected * (3 * pulls + 5) / total
@@ -57,4 +60,4 @@ def apportion(shares: Array, pulls: int, rng: np.random.Generator) -> Array:
     """Whole numbers that sum to `pulls`, each within 1 of its share and equal to it on average."""
     marks = np.minimum(np.floor(shares.cumsum() * pulls + rng.random()), pulls).astype(np.int64)
     marks[np.flatnonzero(shares)[-1] :] = pulls
-    return np.diff(marks, prepend=0)
+    return np.asarray(np.diff(marks, prepend=0))

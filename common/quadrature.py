@@ -23,7 +23,7 @@ class _Maximum:
 
         # Arms with equal beliefs, as most are early on, are computed once.
         self.arms = np.flatnonzero(posterior.normal_scores(coarse[:1])[0] < HOPELESS)
-        first, self.kinds, self.twins = _distinct(posterior[self.arms].parameters)
+        first, self.kinds, self.twins = distinct(posterior[self.arms].parameters)
         contenders = posterior[self.arms[first]]
 
         log_below = _log_below(contenders, coarse)
@@ -36,7 +36,7 @@ class _Maximum:
         self.below = np.exp(self.log_below @ self.twins)
 
 
-def _distinct(parameters: tuple[Array, ...]) -> tuple[Array, Array, Array]:
+def distinct(parameters: tuple[Array, ...]) -> tuple[Array, Array, Array]:
     """One arm of each kind, each arm's kind, and the number of arms of each kind."""
     order = np.lexsort(parameters)
     ordered = np.array(parameters)[:, order]

@@ -2,9 +2,11 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
+from brigand.common.errors import InputError
 from brigand.common.evidence import Array, Evidence
 from brigand.common.limits import MAX_REWARD
 from brigand.common.posteriors import Beta, Posterior, Student
@@ -34,6 +36,16 @@ class RewardModel(ABC):
 
     def __init__(self, low: float, high: float, minimize: bool) -> None:
         self.low, self.high, self.minimize = low, high, minimize
+
+    def checked(self, reward: Any) -> float:
+        """One reward as a float, or InputError if it is not a number within the range."""
+        try:
+            if self.low <= reward <= self.high:
+                return float(reward)
+        except (TypeError, ValueError, ArithmeticError):
+            pass
+        wanted = "a finite number" if self.high == MAX_REWARD else f"a number from {self.low:g} to {self.high:g}"
+        raise InputError(f"a reward must be {wanted}, not {reward!r:.60}")
 
     @abstractmethod
     def posterior(self, evidence: Evidence, priors: ArmPriors | None = None, noise: float = 0.0) -> Posterior:

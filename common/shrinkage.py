@@ -7,6 +7,8 @@ from brigand.common.rewards import ArmPriors, RewardModel
 
 # With fewer arms, their spread says too little.
 FEWEST_ARMS = 5
+# The fit is made afresh from these very arms, so it needs less of a hedge than a prior from elsewhere.
+FLAT_SHARE = 0.001
 _SPREADS = 4.0 ** np.arange(-7, 2.1, 0.5)[:, None]
 
 
@@ -32,4 +34,4 @@ def fitted_priors(model: RewardModel, evidence: Evidence) -> ArmPriors | None:
 
     variance = belief @ (spreads[:, 0] + 1 / precision)
     mean = model.plausible(origin + belief @ centres, seen)
-    return ArmPriors(np.full(len(evidence), mean), np.full(len(evidence), variance))
+    return ArmPriors(np.full(len(evidence), mean), np.full(len(evidence), variance), FLAT_SHARE)

@@ -1,1 +1,58 @@
 """Thompson sampling for a fleet: every machine decides locally, and all learn as one."""
+
+import importlib
+import logging
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from brigand.agent.decision import Decision as Decision
+    from brigand.agent.live import Agent as Agent
+    from brigand.agent.live import AgentStatus as AgentStatus
+    from brigand.agent.reward_function import Pull as Pull
+    from brigand.agent.worker import Worker as Worker
+    from brigand.common.client import Client as Client
+    from brigand.common.errors import BrigandError as BrigandError
+    from brigand.common.errors import ConflictError as ConflictError
+    from brigand.common.errors import FlushTimeoutError as FlushTimeoutError
+    from brigand.common.errors import InputError as InputError
+    from brigand.common.errors import UnavailableError as UnavailableError
+    from brigand.common.results import Result as Result
+    from brigand.common.rules import Rule as Rule
+    from brigand.common.rules import Standing as Standing
+    from brigand.lab.launcher import run as run
+    from brigand.lab.simulation import simulate as simulate
+    from brigand.server.serving import Server as Server
+
+# Each is imported on first use, so that an agent process does not load the server, nor `brigand --help` NumPy.
+_MODULES = {
+    "Agent": "agent.live",
+    "AgentStatus": "agent.live",
+    "BrigandError": "common.errors",
+    "Client": "common.client",
+    "ConflictError": "common.errors",
+    "Decision": "agent.decision",
+    "FlushTimeoutError": "common.errors",
+    "InputError": "common.errors",
+    "Pull": "agent.reward_function",
+    "Result": "common.results",
+    "Rule": "common.rules",
+    "Server": "server.serving",
+    "Standing": "common.rules",
+    "UnavailableError": "common.errors",
+    "Worker": "agent.worker",
+    "run": "lab.launcher",
+    "simulate": "lab.simulation",
+}
+__all__ = list(_MODULES)
+
+logging.getLogger(__name__).addHandler(logging.NullHandler())
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'brigand' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"brigand.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

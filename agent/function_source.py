@@ -1,0 +1,194 @@
+"""Rewards from the user's own function, with concurrency, timeouts and retries."""
+
+import threading
+import time
+from collections import Counter, deque
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from brigand.agent.reward_function import RewardFunction
+from brigand.agent.sources import Source
+from brigand.common.definitions import REWARDS, random_stream, reward_model
+from brigand.common.evidence import Array, Evidence
+from brigand.common.plugins import one_line
+from brigand.common.referee import make_rule
+from brigand.proto.experiment_pb2 import Definition
+from brigand.proto.rounds_pb2 import Report
+
+# An arm that has worked is more likely in a passing outage than broken: it gets more retries, with pauses.
+PROVEN_RETRY_FACTOR = 4
+LONGEST_PAUSE_S = 0.5
+# Agents that replace lost ones count their pulls from far apart.
+INDEXES_PER_LATE_RANK = 2**40
+
+
+@dataclass(slots=True, eq=False)
+class _Call:
+    slot: int  # The arm's position in the batch.
+    arm: int
+    index: int
+    pause: float
+    deadline: float
+    coroutine: Future[Any] | None = None
+
+
+@dataclass
+class _Batch:
+    arms: list[int]
+    wanted: list[int]
+    # The slots that still want calls, in round-robin order.
+    turns: deque[int]
+    calls_left: float
+    slots: list[int] = field(default_factory=list)
+    rewards: list[float] = field(default_factory=list)
+
+
+class FunctionSource(Source):
+    """Worker threads make the calls; the thread that asked for the batch watches their deadlines.
+
+    Python cannot kill a thread, so a plain call that times out is abandoned, and another worker takes its place.
+    """
+
+    real = True
+
+    def __init__(self, function: RewardFunction, concurrency: int, definition: Definition, rank: int) -> None:
+        super().__init__()
+        self._function = function
+        self._definition, self._settings, self._rank = definition, definition.settings, rank
+        self._model = reward_model(self._settings)
+        self._trials = self._settings.algorithm != "pooled" and make_rule(definition).trial_per_pull
+        self._rng = random_stream(self._settings.seed, REWARDS, rank)
+        lock = threading.Lock()
+        self._work_arrived, self._batch_ended = threading.Condition(lock), threading.Condition(lock)
+        self._batch = _Batch([], [], deque(), 0)
+        self._running: set[_Call] = set()
+        self._calls = 0
+        self._proven: set[int] = set()
+        self._streaks: Counter[int] = Counter()
+        self._news = Report()
+        for _ in range(concurrency):
+            self._start_worker()
+
+    def pull(self, arms: Array, counts: Array) -> Evidence:
+        turns = deque(np.flatnonzero((counts > 0) & ~np.isin(arms, list(self.set_aside))).tolist())
+        allowance = counts.sum() if self._settings.budget else np.inf
+        with self._batch_ended:
+            batch = self._batch = _Batch(arms.tolist(), counts.tolist(), turns, allowance)
+            self._work_arrived.notify_all()
+            while not self.stopped and (self._running or self._has_work):
+                self._batch_ended.wait(self._abandon_overdue())
+        rewards, model = np.array(batch.rewards), self._model
+        if self._trials and self._settings.reward == "bounded":
+            rewards = np.where(self._rng.uniform(model.low, model.high, len(rewards)) < rewards, model.high, model.low)
+        return Evidence.of_rewards(np.array(batch.slots, int), rewards, len(arms))
+
+    def annotate(self, report: Report) -> None:
+        report.MergeFrom(self._news)
+        report.barren = bool(report.failed_calls) and not self._proven
+        self._news = Report()
+
+    def stop(self) -> None:
+        with self._batch_ended:
+            self.stopped = True
+            for call in list(self._running):
+                self._abandon(call)
+            self._work_arrived.notify_all()
+            self._batch_ended.notify()
+
+    @property
+    def _has_work(self) -> bool:
+        return bool(self._batch.turns) and self._batch.calls_left > 0
+
+    def _start_worker(self) -> None:
+        threading.Thread(target=self._work, name="brigand-reward", daemon=True).start()
+
+    def _work(self) -> None:
+        while call := self._next_call():
+            try:
+                outcome: float | str = self._model.checked(self._make(call))
+            except BaseException as error:  # Even SystemExit: it would end this thread, and not the agent.
+                outcome = one_line(error)
+            with self._batch_ended:
+                if call not in self._running:
+                    return
+                self._running.remove(call)
+                self._settle(call, outcome)
+
+    def _next_call(self) -> _Call | None:
+        with self._work_arrived:
+            self._work_arrived.wait_for(lambda: self.stopped or self._has_work)
+            if self.stopped:
+                return None
+            batch, agents = self._batch, self._settings.agents
+            slot = batch.turns.popleft()
+            batch.wanted[slot] -= 1
+            batch.calls_left -= 1
+            if batch.wanted[slot]:
+                batch.turns.append(slot)
+            arm = batch.arms[slot]
+            streak = self._streaks[arm] if arm in self._proven else 0
+            pause = min(0.005 * 2 ** min(streak, 10), LONGEST_PAUSE_S) if streak > 1 else 0
+            late = self._rank >= agents
+            index = self._rank * INDEXES_PER_LATE_RANK + self._calls if late else self._rank + agents * self._calls
+            self._calls += 1
+            call = _Call(slot, arm, index, pause, time.monotonic() + pause + self._settings.pull_timeout)
+            self._running.add(call)
+            return call
+
+    def _make(self, call: _Call) -> Any:
+        if call.pause:
+            time.sleep(call.pause)
+            if self.stopped:
+                return None
+        outcome = self._function.start(self._definition, call.arm, call.index)
+        if isinstance(outcome, Future):
+            call.coroutine = outcome
+            return outcome.result()
+        return outcome
+
+    def _settle(self, call: _Call, outcome: float | str) -> None:
+        """Count a reward, or act on the cause of a failure."""
+        batch = self._batch
+        if isinstance(outcome, str):
+            self._fail(call, outcome)
+        else:
+            batch.slots.append(call.slot)
+            batch.rewards.append(outcome)
+            self._proven.add(call.arm)
+            self._streaks.pop(call.arm, None)
+        if not self._running and not self._has_work:
+            self._batch_ended.notify()
+
+    def _fail(self, call: _Call, cause: str) -> None:
+        batch = self._batch
+        self._news.failed_calls += 1
+        self._news.last_failure = cause
+        self._streaks[call.arm] += 1
+        if call.arm in self.set_aside:
+            return
+        if batch.wanted[call.slot]:
+            batch.turns.remove(call.slot)
+        if self._streaks[call.arm] > self._settings.retries * (PROVEN_RETRY_FACTOR if call.arm in self._proven else 1):
+            self.set_aside[call.arm] = self._news.set_aside[call.arm] = cause
+        else:
+            batch.wanted[call.slot] += 1
+            batch.turns.appendleft(call.slot)
+            self._work_arrived.notify()
+
+    def _abandon_overdue(self) -> float:
+        """Returns the time until another call could be overdue."""
+        now, timeout = time.monotonic(), self._settings.pull_timeout
+        overdue = [call for call in self._running if call.deadline <= now]
+        for call in overdue:
+            self._abandon(call)
+            self._settle(call, f"timed out after {timeout:g} s; raise --pull-timeout if that is too soon")
+            self._start_worker()
+        return 0 if overdue else min((call.deadline - now for call in self._running), default=timeout)
+
+    def _abandon(self, call: _Call) -> None:
+        self._running.remove(call)
+        if call.coroutine:
+            call.coroutine.cancel()

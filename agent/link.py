@@ -1,0 +1,211 @@
+"""A live agent's background thread: it registers, sends what the outbox holds, and brings back the fleet's view."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from brigand.agent.desk import Desk
+from brigand.agent.outbox import Outbox, by_experiment
+from brigand.common import methods
+from brigand.common.connection import Connection
+from brigand.common.errors import (
+    BrigandError,
+    ConflictError,
+    FlushTimeoutError,
+    InputError,
+    NotFoundError,
+    StaleError,
+    UnavailableError,
+)
+from brigand.common.methods import Method, Reply, Request
+from brigand.common.urls import ServerUrl
+from brigand.proto.live_pb2 import Delta, RegisterRequest, Registration, View
+
+log = logging.getLogger(__name__)
+
+LONGEST_PAUSE_S, SHORTEST_PAUSE_S = 1.0, 0.02
+# While the fleet's evidence is young, sync each time that it has grown by this share.
+SYNC_GROWTH = 0.1
+
+
+class Link:
+    """`lock` guards the desk, and is never held during a call. `on_view` is told of each view, under that lock."""
+
+    def __init__(
+        self,
+        server: ServerUrl,
+        request: RegisterRequest,
+        desk: Desk,
+        lock: threading.RLock,
+        on_view: Callable[[View, Registration], None],
+    ) -> None:
+        assert desk.outbox
+        self._connection, self._request = Connection(server), request
+        self._desk, self._lock, self._on_view = desk, lock, on_view
+        self._outbox: Outbox = desk.outbox
+        self._registration: Registration | None = None
+        # Whether the delta in flight may have been counted although no acknowledgement came.
+        self._in_doubt = False
+        self._calling = threading.Lock()
+        self._wake, self._progress = threading.Event(), threading.Condition()
+        self._begun = self._tried = self._completed = 0
+        self._closing = False
+        self.problem: BrigandError | None = None
+        self.heard_at: float | None = None
+        self._heard = (0.0, 0.0)
+        self._thread = threading.Thread(target=self._run, name="brigand-link", daemon=True)
+        self._thread.start()
+
+    def hurry(self) -> None:
+        self._wake.set()
+
+    def first_contact(self, timeout: float) -> None:
+        """Wait for the first attempt, and raise its error unless that is an outage."""
+        with self._progress:
+            self._progress.wait_for(lambda: self._tried, timeout)
+        if self._lasting_problem:
+            raise self._lasting_problem
+
+    @property
+    def _lasting_problem(self) -> BrigandError | None:
+        return None if isinstance(self.problem, UnavailableError) else self.problem
+
+    def flush(self, timeout: float | None) -> None:
+        with self._progress:
+            wanted = self._begun + 1
+            self._wake.set()
+            self._progress.wait_for(
+                lambda: self._completed >= wanted or (self._tried >= wanted and self._lasting_problem), timeout
+            )
+            if self._completed < wanted:
+                why = self.problem or "the server did not answer"
+                raise self._lasting_problem or FlushTimeoutError(f"not flushed in {timeout:g} s, but kept: {why}")
+
+    def close(self) -> None:
+        self._closing = True
+        self._wake.set()
+        if self._registration and not self.problem:
+            with suppress(BrigandError):
+                self._call(methods.LEAVE, self._addressed(Delta()))
+        self._connection.close()
+
+    def hold_calls(self) -> None:
+        """For a fork. A child cannot use gRPC if it was forked with a channel open."""
+        while not self._calling.acquire(timeout=0.05):
+            self._connection.close()
+        self._connection.close()
+
+    def allow_calls(self) -> None:
+        self._calling.release()
+
+    def _call(self, method: Method[Request, Reply], request: Request) -> Reply:
+        with self._calling:
+            return self._connection.call(method, request)
+
+    def _run(self) -> None:
+        while not self._closing:
+            with self._progress:
+                self._begun += 1
+                self._wake.clear()
+            problem = self._attempt(self._sync)
+            if not isinstance(problem, UnavailableError):
+                problem = self._attempt(self._redeem) or problem
+            if problem and str(problem) != str(self.problem) and not self._closing:
+                log.warning("%s: %s", self._request.seed.name, problem)
+            with self._progress:
+                self.problem, self._tried = problem, self._begun
+                self._completed = self._completed if problem else self._begun
+                self._progress.notify_all()
+            if problem:
+                time.sleep(10 * SHORTEST_PAUSE_S)
+            self._wake.wait(self._pause())
+        self._connection.close()
+
+    @staticmethod
+    def _attempt(step: Callable[[], None]) -> BrigandError | None:
+        try:
+            step()
+        except BrigandError as error:
+            return error
+        return None
+
+    def _pause(self) -> float:
+        now, seen = time.monotonic(), self._desk.learner.seen
+        (then, seen_then), self._heard = self._heard, (now, seen)
+        if self.problem or seen <= seen_then:
+            return LONGEST_PAUSE_S
+        return min(max(SYNC_GROWTH * seen * (now - then) / (seen - seen_then), SHORTEST_PAUSE_S), LONGEST_PAUSE_S)
+
+    def _sync(self) -> None:
+        """Send until the server has all that there was at the start."""
+        registered_now = self._registration is None
+        if registered_now:
+            self._register()
+        with self._lock:
+            is_repeat = self._outbox.in_flight is not None
+            delta = self._addressed(self._desk.next_delta(time.time()))
+        if registered_now and not delta.number:
+            return None
+        try:
+            in_doubt, self._in_doubt = self._in_doubt and is_repeat, True
+            view = self._call(methods.SYNC, delta)
+        except StaleError:
+            # The server has forgotten which deltas it had. One that it cannot have had is safe to send anew.
+            self._registration, self._in_doubt = None, False
+            if in_doubt:
+                self._give_up_delta()
+            return self._sync()
+        except InputError:
+            self._give_up_delta()
+            raise
+        except NotFoundError:
+            # It was deleted, and must not come back by being seeded again.
+            self._registration = None
+            self._request.seed.ClearField("arms")
+            raise
+        with self._lock:
+            self._outbox.in_flight = None
+            self._take(view)
+        return self._sync() if is_repeat else None
+
+    def _register(self) -> None:
+        registration = self._call(methods.REGISTER, self._request)
+        with self._lock:
+            if self._desk.learner.definition.uid not in (0, registration.experiment):
+                self._desk.collect(time.time())
+                self._outbox.discard()
+            self._registration = registration
+            self._take(registration.view)
+
+    def _take(self, view: View) -> None:
+        assert self._registration
+        self.heard_at = time.monotonic()
+        self._on_view(view, self._registration)
+
+    def _addressed(self, delta: Delta) -> Delta:
+        if registration := self._registration:
+            delta.experiment, delta.agent = registration.experiment, registration.agent
+        return delta
+
+    def _give_up_delta(self) -> None:
+        with self._lock:
+            self._desk.refuse("dropped", self._outbox.rewards_in_flight())
+            self._outbox.in_flight = None
+
+    def _redeem(self) -> None:
+        """Send the claims that there were at the start. Repeating them is harmless."""
+        left = len(self._outbox.claims)
+        while left > 0:
+            with self._lock:
+                claims = self._outbox.oldest_claims(left)
+            for call in by_experiment(claims):
+                try:
+                    self._call(methods.REDEEM, call)
+                except (NotFoundError, ConflictError, InputError):
+                    with self._lock:
+                        self._desk.refuse("invalid", len(call.claims))
+            for _ in claims:
+                self._outbox.claims.popleft()
+            left -= len(claims)

@@ -1,0 +1,293 @@
+"""`brigand.Agent`: decisions for live traffic. It gives the desk a clock, a lock and a link, and survives forks."""
+
+import math
+import multiprocessing.util
+import os
+import secrets
+import socket
+import threading
+import warnings
+import weakref
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from time import monotonic, time
+from typing import Any, Literal, Self
+
+import numpy as np
+
+from brigand.agent.decision import Decision, Issuer
+from brigand.agent.desk import NO_CARDS, Among, Desk
+from brigand.agent.learner import Learner
+from brigand.agent.link import Link
+from brigand.agent.outbox import CLAIMS_PER_CALL
+from brigand.agent.tokens import read_token
+from brigand.common.defining import check, check_name
+from brigand.common.errors import BrigandError, InputError, UnavailableError
+from brigand.common.results import ONLY_SUCCESSES
+from brigand.common.rewards import Gaussian
+from brigand.common.spec import Terms as Options
+from brigand.common.spec import validated
+from brigand.common.urls import ServerUrl, resolve, token_key
+from brigand.proto.experiment_pb2 import Definition
+from brigand.proto.live_pb2 import RegisterRequest, Registration, Terms, View
+
+FIRST_CONTACT_S = 1.0
+CLOSING_FLUSH_S = 5.0
+_ANY_NUMBER = Gaussian(minimize=False)
+
+
+@dataclass(frozen=True)
+class AgentStatus:
+    connected: bool
+    # Seconds since the server last answered; infinite if it never has.
+    stale_s: float
+    # Rewards that are not yet on the server's disk.
+    unsent: int
+    arms: list[str]
+    winner: str | None
+    # Rewards that changed nothing, by reason: duplicate, expired, invalid or dropped.
+    refused: dict[str, int]
+    problem: str | None
+
+
+class Agent:
+    """Chooses among arms by Thompson sampling, and learns together with every other Agent of the same name.
+
+    `choose` and `reward` never wait for the network, and are safe from any thread and across forks. `arms` and the
+    options create the experiment if the server has none of that name; after that, the server's arms rule.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        arms: Iterable[str] | None = None,
+        server: ServerUrl | None = None,
+        *,
+        reward: Literal["bounded", "gaussian"] | None = None,
+        reward_range: tuple[float, float] | None = None,
+        goal: Literal["maximize", "minimize"] | None = None,
+        reward_window: float | None = None,
+        min_share: float | None = None,
+        family: str | None = None,
+        seed: int | None = None,
+    ) -> None:
+        check_name(name)
+        said = {"reward": reward, "reward_range": reward_range, "goal": goal, "reward_window": reward_window}
+        options = validated(Options, said | {"min_share": min_share, "family": family, "seed": seed, "live": True})
+        definition = Definition(name=name, arms=_names(arms), settings=options.completed(real=True))
+        if arms is not None or server is None:
+            check(definition)
+        self._name, self._server = name, server
+        self._seed_definition = Definition(name=name, arms=definition.arms, settings=options.given())
+        self._token_keys = [secrets.token_bytes(24)]
+        if server is not None:
+            with suppress(UnavailableError):
+                self._token_keys = [token_key(resolve(server).secret)]
+        # The server's clock less this machine's.
+        self._clock_offset = 0.0
+        self._closed = self._warned = self._only_successes = False
+        # Agents that share a server must not share a stream, whatever their seeds; one that is alone may repeat itself.
+        rng = np.random.default_rng(seed if server is None else None)
+        self._begin(Desk(Learner(Terms(definition=definition)), rng, connected=server is not None))
+        _AGENTS.add(self)
+        if link := self._linked():
+            try:
+                link.first_contact(FIRST_CONTACT_S if definition.arms else CLOSING_FLUSH_S)
+            except BrigandError:
+                self._closed = True
+                link.close()
+                raise
+
+    def _begin(self, desk: Desk) -> None:
+        """Take up this process's own identity."""
+        self._desk, self._lock = desk, threading.RLock()
+        self._link: Link | None = None
+        self._issuer = Issuer(self._name, desk.learner, self._token_keys)
+        self._follow_terms()
+
+    def _follow_terms(self) -> None:
+        learner = self._desk.learner
+        self._low, self._high = learner.model.low, learner.model.high
+        self._window = learner.definition.settings.reward_window
+
+    def choose(self, among: Iterable[str] | None = None) -> Decision:
+        """Pick an arm, from those in `among` if given. Names there that are retired or unknown are passed over."""
+        decision, desk = Decision(), self._desk
+        now = decision._decided = time() + self._clock_offset
+        decision._issuer = decision._unrewarded = self._issuer
+        if among is None:
+            key, card = None, next(desk.cards, None) if now < desk.expires else None
+        else:
+            key = tuple(among)
+            card = next(desk.cards_among.get(key, NO_CARDS), None) if now < desk.expires else None
+        while card is None:
+            self._refill(key, now)
+            card = next(desk.cards if key is None else desk.cards_among.get(key, NO_CARDS), None)
+        decision.arm, decision.probability, decision._cell = card
+        return decision
+
+    def _refill(self, among: Among, now: float) -> None:
+        link = self._linked()
+        with self._lock:
+            refreshed = self._desk.refill(among, now)
+            if refreshed and link:
+                link.hurry()
+            elif refreshed:
+                self._only_successes = self._desk.learner.only_successes()
+        self._warn_of_misuse()
+
+    def reward(self, decision: Decision | str, reward: float) -> None:
+        """Report how a decision turned out, by the decision itself or by its token. Only the first report counts.
+
+        A reward that is not a number within the range raises InputError. A token that is forged, malformed or expired
+        raises nothing, since it comes from outside: it is counted in `status().refused`.
+        """
+        # This is the hot path: the usual case, with no lock and no call. Whatever else it may be is left to `_claim`.
+        if type(decision) is Decision and decision._issuer is self._issuer:
+            try:
+                if self._low <= reward <= self._high and (
+                    not self._window or time() + self._clock_offset - decision._decided <= self._window
+                ):
+                    entry = decision._cell, float(reward)
+                    del decision._unrewarded  # Atomic, so it succeeds once however many threads try.
+                    self._desk.rewards.extend(entry)
+                    return
+            except (AttributeError, TypeError, ValueError, ArithmeticError):
+                pass
+        self._claim(decision, reward)
+
+    def _claim(self, decision: Decision | str, reward: float) -> None:
+        link, desk = self._linked(), self._desk
+        ticket = decision._ticket() if isinstance(decision, Decision) else read_token(decision, self._token_keys)
+        # Only the server knows another experiment's range.
+        foreign = ticket is not None and ticket.experiment != self._name
+        reward = (_ANY_NUMBER if foreign else desk.learner.model).checked(reward)
+        with self._lock:
+            if ticket is None:
+                desk.refuse("invalid")
+            else:
+                desk.claim(ticket, reward, time() + self._clock_offset)
+        if link and desk.outbox and len(desk.outbox.claims) == CLAIMS_PER_CALL:
+            link.hurry()
+
+    def flush(self, timeout: float | None = 30.0) -> None:
+        """Return once all that was reported so far is on the server's disk. On FlushTimeoutError the data is kept."""
+        if link := self._linked():
+            link.flush(timeout)
+        self._warn_of_misuse()
+
+    def status(self) -> AgentStatus:
+        link, desk = self._link if self._closed else self._linked(), self._desk
+        with self._lock:
+            desk.collect(time() + self._clock_offset)
+            if not link:
+                self._only_successes = desk.learner.only_successes()
+            learner, heard_at, problem = desk.learner, link and link.heard_at, link and link.problem
+            return AgentStatus(
+                connected=bool(heard_at and not problem and not self._closed),
+                stale_s=monotonic() - heard_at if heard_at else math.inf,
+                unsent=desk.outbox.unsent_rewards() if desk.outbox else 0,
+                arms=learner.arms,
+                winner=None if learner.winner is None else learner.definition.arms[learner.winner],
+                refused=dict(desk.refused),
+                problem=str(problem) if problem else ONLY_SUCCESSES if self._only_successes else None,
+            )
+
+    def close(self, timeout: float = CLOSING_FLUSH_S) -> None:
+        """Flush and disconnect, as also happens at a normal exit. Warns if rewards could not be sent in time."""
+        if self._closed:
+            return
+        with self._lock:
+            self._closed, self._desk.expires = True, 0
+            self._issuer = self._issuer.successor()
+        if link := self._link:
+            try:
+                link.flush(timeout)
+            except BrigandError as error:
+                if unsent := self.status().unsent:
+                    warnings.warn(f"{self._name}: {unsent} rewards were not sent: {error}", stacklevel=2)
+            link.close()
+            self._at_exit.cancel()
+        self._warn_of_misuse()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        raise InputError("an Agent cannot be pickled; make one in each process, or let a forked process inherit it")
+
+    def _linked(self) -> Link | None:
+        """The link, started on first use in each process."""
+        if self._closed:
+            raise InputError(f"the Agent for {self._name} is closed")
+        if self._link is None and self._server is not None:
+            with self._lock:
+                if self._link is None:
+                    request = RegisterRequest(seed=self._seed_definition, label=f"{socket.gethostname()}:{os.getpid()}")
+                    if self._desk.learner.definition.uid:
+                        request.seed.ClearField("arms")
+                    self._link = Link(self._server, request, self._desk, self._lock, self._take_view)
+                    # Unlike atexit, this also runs in the children that multiprocessing forks.
+                    self._at_exit = multiprocessing.util.Finalize(None, self.close, exitpriority=100)
+        return self._link
+
+    def _take_view(self, view: View, registration: Registration) -> None:
+        # Small differences are the network's delay, not the clocks'.
+        if abs(view.now - time() - self._clock_offset) > 1:
+            self._clock_offset, self._desk.expires = view.now - time(), 0
+        self._token_keys[:] = dict.fromkeys([*registration.token_keys, *self._token_keys])
+        self._only_successes = view.only_successes
+        self._desk.take_view(view, time() + self._clock_offset)
+        self._follow_terms()
+
+    def _warn_of_misuse(self) -> None:
+        if self._only_successes and not self._warned:
+            self._warned = True
+            warnings.warn(f"{self._name}: {ONLY_SUCCESSES}", stacklevel=3)
+
+
+def _names(arms: Iterable[str] | None) -> list[str]:
+    names = [] if arms is None else list(arms)
+    if isinstance(arms, str) or not all(isinstance(name, str) for name in names):
+        raise InputError(f"arms must be a list of names, each a string, not {arms!r:.80}")
+    return names
+
+
+_AGENTS: weakref.WeakSet[Agent] = weakref.WeakSet()
+_FORKING = threading.Lock()
+_held: list[Agent] = []
+
+
+def _before_fork() -> None:
+    _FORKING.acquire()
+    _held[:] = [agent for agent in _AGENTS if not agent._closed]
+    for agent in _held:
+        agent._lock.acquire()
+        if agent._link:
+            agent._link.hold_calls()
+
+
+def _after_fork_in_parent() -> None:
+    for agent in _held:
+        # Decisions still open are now in two processes, so their rewards must go the way of tokens.
+        agent._issuer = agent._issuer.successor()
+        if agent._link:
+            agent._link.allow_calls()
+        agent._lock.release()
+    _held.clear()
+    _FORKING.release()
+
+
+def _after_fork_in_child() -> None:
+    for agent in _held:
+        agent._issuer.successor()
+        agent._begin(agent._desk.forked(np.random.default_rng()))
+    _held.clear()
+    _FORKING.release()
+
+
+os.register_at_fork(before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=_after_fork_in_child)

@@ -1,0 +1,160 @@
+"""The commands for a fleet across machines: the server, its agents, and creating, watching and steering experiments."""
+
+import logging
+import signal
+import threading
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import brigand
+from brigand.cli.options import (
+    AGENT,
+    EXPERIMENT,
+    FAULTS,
+    SEARCH,
+    Data,
+    Json,
+    Name,
+    ServerOption,
+    SpecArgument,
+    with_options,
+)
+from brigand.common.errors import ExperimentError, InputError
+
+app = typer.Typer()
+arms = typer.Typer(help="Change the arms of a live experiment.", no_args_is_help=True)
+app.add_typer(arms, name="arms")
+
+LISTEN = "127.0.0.1:7070"
+ArmNames = Annotated[list[str], typer.Argument(metavar="ARM...")]
+
+
+@app.command()
+def server(
+    data: Data,
+    listen: Annotated[str, typer.Option(metavar="HOST:PORT", help="0.0.0.0:7070 lets other machines in.")] = LISTEN,
+    advertise: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="The address in the join URLs.")] = None,
+    certificate: Annotated[Path | None, typer.Option(metavar="FILE", help="Your own certificate, as PEM.")] = None,
+    key: Annotated[Path | None, typer.Option(metavar="FILE", help="Its key.")] = None,
+    insecure: Annotated[bool, typer.Option("--insecure", help="No TLS and no secrets.")] = False,
+    rule: Annotated[list[str] | None, typer.Option(metavar="MODULE:CLASS", help="Allow this rule.")] = None,
+) -> None:
+    """Coordinate experiments. Writes DIR/agent.url and DIR/admin.url."""
+    logging.getLogger("brigand").setLevel(logging.INFO)
+    signalled = threading.Event()
+    for ending in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(ending, lambda *_: signalled.set())
+    with brigand.Server(data, listen, advertise, certificate, key, insecure, rule or ()) as running:
+        print(f"Serving at {running.address}. Join URLs: {data / 'agent.url'}, {data / 'admin.url'}")
+        while not signalled.wait(0.2):
+            pass
+
+
+@app.command()
+@with_options(*EXPERIMENT, *SEARCH, *FAULTS, "reward_window", "min_share")
+def create(options: dict[str, Any], name: Name, spec: SpecArgument = None, server: ServerOption = None) -> None:
+    """Create an experiment on a server.
+
+    --algorithm pooled with no --agents, --horizon or --budget makes one for live traffic.
+    """
+    with brigand.Client(server) as client:
+        client.create(name, spec, **options)
+    print(f"Created {name}.")
+
+
+@app.command()
+@with_options(*AGENT, "rule")
+def agent(options: dict[str, Any], name: Name, server: ServerOption = None) -> None:
+    """Be one agent of an experiment, until it ends."""
+    from brigand.common.spec import Spec, validated
+    from brigand.common.urls import server_or_default
+
+    logging.getLogger("brigand").setLevel(logging.INFO)
+    spec = validated(Spec, options)
+    brigand.Worker(name, server_or_default(server), spec.reward_fn, spec.concurrency, spec.delay_ms, spec.rule).run()
+
+
+@app.command()
+def status(
+    name: Annotated[str | None, typer.Argument(metavar="[NAME]", show_default=False)] = None,
+    wait: Annotated[bool, typer.Option("--wait", help="Follow it until it ends.")] = False,
+    server: ServerOption = None,
+    json: Json = False,
+) -> None:
+    """Show an experiment's result so far, or list all experiments."""
+    from brigand.cli import printing, progress
+
+    if wait and name is None:
+        raise InputError("--wait needs the NAME of an experiment")
+    with brigand.Client(server) as client:
+        if name is None:
+            printing.print_listing(client.experiments(), json=json)
+            return
+        with progress.RunProgress(quiet=json or not wait) as observer:
+            result = client.wait(name, observer.news) if wait else client.status(name)
+    printing.print_results(result, json=json)
+    if wait and result.get("failure"):
+        raise ExperimentError(result.failure)
+
+
+@app.command()
+def stop(
+    name: Name,
+    winner: Annotated[str | None, typer.Option(metavar="ARM", help="Default: the best so far.")] = None,
+    server: ServerOption = None,
+) -> None:
+    """End all pulls, or send all live traffic to the winner."""
+    with brigand.Client(server) as client:
+        client.stop(name, winner)
+    print(f"Stopped {name}.")
+
+
+@app.command()
+def delete(name: Name, server: ServerOption = None) -> None:
+    """Delete an experiment and its data."""
+    with brigand.Client(server) as client:
+        client.delete(name)
+    print(f"Deleted {name}.")
+
+
+@arms.command()
+def add(name: Name, names: ArmNames, server: ServerOption = None) -> None:
+    """Add arms, or bring retired ones back."""
+    with brigand.Client(server) as client:
+        client.change_arms(name, add=names)
+
+
+@arms.command()
+def retire(name: Name, names: ArmNames, server: ServerOption = None) -> None:
+    """Give arms no more traffic. Their counts, and late rewards, are kept."""
+    with brigand.Client(server) as client:
+        client.change_arms(name, retire=names)
+
+
+@arms.command()
+def min_share(
+    name: Name, share: Annotated[float, typer.Argument(metavar="SHARE")], server: ServerOption = None
+) -> None:
+    """Give every arm at least this share of traffic, such as 0.05."""
+    with brigand.Client(server) as client:
+        client.change_arms(name, min_share=share)
+
+
+@app.command()
+def backup(data: Data, target: Annotated[Path, typer.Argument(metavar="NEW_DIR")]) -> None:
+    """Copy a data folder, even while it is served. To restore, start a server on the copy."""
+    from brigand.server.serving import back_up
+
+    back_up(data, target)
+    print(f"Backed up to {target}.")
+
+
+@app.command()
+def rotate(data: Data) -> None:
+    """Replace a server's secrets, and write new join URLs."""
+    from brigand.server.identity import replace_secrets
+
+    replace_secrets(data)
+    print(f"The old join URLs are void. New ones: {data / 'agent.url'}, {data / 'admin.url'}")

@@ -1,0 +1,39 @@
+"""The commands that play whole experiments here: run and simulate."""
+
+from typing import Any
+
+import typer
+
+from brigand.cli.options import AGENT, EXPERIMENT, FAULTS, SEARCH, Json, SpecArgument, with_options
+
+app = typer.Typer()
+
+
+@app.command()
+@with_options(*EXPERIMENT, *SEARCH, *AGENT, *FAULTS, "runs")
+def run(options: dict[str, Any], spec: SpecArgument = None, json: Json = False) -> None:
+    """Run a server and M agent processes here; with no arguments, a demo.
+
+    --algorithm, --agents, --horizon, --budget and --delay-ms take lists, as in --agents 2,8,32.
+    """
+    from brigand.cli import printing, progress
+    from brigand.lab import launcher
+
+    with progress.RunProgress(quiet=json) as observer:
+        results = launcher.run(spec, observer=observer, **options)
+    printing.print_results(results, json=json)
+
+
+@app.command()
+@with_options(*EXPERIMENT, *SEARCH, "runs")
+def simulate(options: dict[str, Any], spec: SpecArgument = None, json: Json = False) -> None:
+    """Play the same protocol many times with no network.
+
+    --algorithm, --agents, --horizon and --budget take lists, as in --algorithm elimination,pooled,central.
+    """
+    from brigand.cli import printing, progress
+    from brigand.lab import simulation
+
+    with progress.bar("runs") as advance:
+        results = simulation.simulate(spec, progress=advance, **options)
+    printing.print_results(results, json=json)

@@ -1,0 +1,52 @@
+"""The `brigand` command. Each subcommand imports what it needs when it runs, which keeps `--help` quick."""
+
+import io
+import logging
+import signal
+import sys
+from typing import Annotated
+
+import typer
+
+from brigand.cli import fleet, lab
+from brigand.common.errors import BrigandError, InputError
+
+app = typer.Typer(
+    help="Thompson sampling for a fleet: every machine decides locally, and all learn as one.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+)
+app.add_typer(lab.app)
+app.add_typer(fleet.app)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"brigand {version('brigand')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _common(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None: ...
+
+
+def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace", line_buffering=True)
+    logging.basicConfig(format="brigand: %(message)s")
+    # SIGTERM unwinds as Ctrl-C does, so that agent processes and temporary folders go too.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
+    try:
+        app(prog_name="brigand")
+    except (BrigandError, OSError) as error:
+        from brigand.cli.printing import plain
+
+        print(f"brigand: {plain(str(error))}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, InputError) else 1)

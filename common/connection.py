@@ -1,0 +1,106 @@
+"""A client's connection to one server: opened on first use, and opened anew after a failure."""
+
+import logging
+import random
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import grpc
+
+from brigand.common import channels
+from brigand.common.errors import AccessError, BrigandError, UnavailableError
+from brigand.common.methods import Method, Reply, Request
+from brigand.common.urls import JoinUrl, ServerUrl, resolve
+
+log = logging.getLogger(__name__)
+Outcome = TypeVar("Outcome")
+
+LONGEST_RETRY_PAUSE_S = 1.0
+
+
+class _Channel:
+    def __init__(self, url: JoinUrl) -> None:
+        self.url, self.metadata = url, channels.metadata_for(url)
+        self.grpc = channels.open_channel(url)
+        self.callables: dict[Method[Any, Any], Any] = {}
+
+
+class Connection:
+    """Safe from many threads. A URL file is read again at each reconnection, so a replaced secret is picked up."""
+
+    def __init__(self, server: ServerUrl) -> None:
+        self._server = server
+        self._lock = threading.Lock()
+        self._channel: _Channel | None = None
+
+    def call(self, method: Method[Request, Reply], request: Request) -> Reply:
+        channel = self._open()
+        try:
+            if method not in channel.callables:
+                channel.callables[method] = channel.grpc.unary_unary(
+                    method.path, method.request.SerializeToString, method.reply.FromString
+                )
+            reply: Reply = channel.callables[method](request, timeout=method.deadline_s, metadata=channel.metadata)
+        except (grpc.RpcError, ValueError) as failure:
+            raise self._failed(channel, failure) from None
+        return reply
+
+    def stream(self, method: Method[Request, Reply], request: Request) -> Iterator[Reply]:
+        channel = self._open()
+        try:
+            call = channel.grpc.unary_stream(method.path, method.request.SerializeToString, method.reply.FromString)
+            yield from call(request, timeout=method.deadline_s, metadata=channel.metadata)
+        except (grpc.RpcError, ValueError) as failure:
+            raise self._failed(channel, failure) from None
+
+    def close(self) -> None:
+        """Calls in flight fail at once. A later call connects again."""
+        if channel := self._channel:
+            self._drop(channel)
+
+    def _open(self) -> _Channel:
+        with self._lock:
+            if self._channel is None:
+                self._channel = _Channel(resolve(self._server))
+            return self._channel
+
+    def _drop(self, channel: _Channel) -> None:
+        if self._channel is channel:
+            self._channel = None
+        channel.grpc.close()
+
+    def _failed(self, channel: _Channel, failure: Exception) -> BrigandError:
+        if not isinstance(failure, grpc.RpcError):
+            return channels.unreachable(channel.url, "the connection was closed")
+        error = channels.error_of(failure, channel.url)
+        if isinstance(error, UnavailableError | AccessError):
+            self._drop(channel)
+        if isinstance(error, AccessError) and resolve(self._server) != channel.url:
+            return channels.unreachable(channel.url, "its secret has just been replaced")
+        return error
+
+
+def persistently(
+    attempt: Callable[[], Outcome],
+    *,
+    despite: tuple[type[BrigandError], ...] = (UnavailableError,),
+    for_s: float = float("inf"),
+) -> Outcome:
+    """Repeat an attempt until it works, saying once what it waits for."""
+    give_up_at, pause, said = time.monotonic() + for_s, 0.02, ""
+    while True:
+        try:
+            return attempt()
+        except despite as error:
+            if time.monotonic() >= give_up_at:
+                raise
+            if str(error) != said:
+                log.warning("%s; waiting", said := str(error))
+        # Uneven pauses keep a fleet from knocking all at once.
+        time.sleep(pause * _JITTER.uniform(0.5, 1))
+        pause = min(2 * pause, LONGEST_RETRY_PAUSE_S)
+
+
+_JITTER = random.SystemRandom()

@@ -1,0 +1,46 @@
+"""The calls that a server offers, with their message types and who may make them. Both ends work from this table."""
+
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from google.protobuf.message import Message
+
+from brigand.proto import control_pb2 as control
+from brigand.proto import live_pb2 as live
+from brigand.proto import rounds_pb2 as rounds
+from brigand.proto.experiment_pb2 import Definition, Empty
+
+Request = TypeVar("Request", bound=Message)
+Reply = TypeVar("Reply", bound=Message)
+
+
+@dataclass(frozen=True, eq=False)
+class Method(Generic[Request, Reply]):
+    name: str  # SERVICE/METHOD
+    request: type[Request]
+    reply: type[Reply]
+    admin_only: bool = False
+    deadline_s: float = 60.0
+
+    @property
+    def path(self) -> str:
+        return f"/brigand.v1.{self.name}"
+
+
+JOIN = Method("Rounds/Join", rounds.JoinRequest, rounds.Welcome)
+ATTEND = Method("Rounds/Attend", rounds.Seat, rounds.Notice, deadline_s=86_400)
+EXCHANGE = Method("Rounds/Exchange", rounds.Report, rounds.Directive, deadline_s=86_400)
+
+REGISTER = Method("Live/Register", live.RegisterRequest, live.Registration)
+SYNC = Method("Live/Sync", live.Delta, live.View)
+REDEEM = Method("Live/Redeem", live.Claims, Empty)
+LEAVE = Method("Live/Leave", live.Delta, Empty, deadline_s=2)
+
+CREATE = Method("Experiments/Create", Definition, Empty)
+STATUS = Method("Experiments/Status", control.StatusRequest, control.Json)
+WATCH = Method("Experiments/Watch", control.WatchRequest, control.Json)
+LIST = Method("Experiments/List", control.ListRequest, control.Listing)
+
+STOP = Method("Admin/Stop", control.StopRequest, Empty, admin_only=True)
+DELETE = Method("Admin/Delete", control.DeleteRequest, Empty, admin_only=True)
+CHANGE_ARMS = Method("Admin/ChangeArms", control.ArmsChange, Empty, admin_only=True)

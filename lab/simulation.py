@@ -1,0 +1,95 @@
+"""`brigand.simulate`: many runs of the real protocol code with no network, on all cores."""
+
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import joblib
+import numpy as np
+
+from brigand.common.defining import tables_of
+from brigand.common.definitions import gaps, reward_model
+from brigand.common.errors import InputError
+from brigand.common.referee import allow_rule
+from brigand.common.results import Result
+from brigand.common.spec import Spec, SpecFile
+from brigand.lab import sweep
+from brigand.lab.baselines import play_baseline
+from brigand.lab.simulator import play
+from brigand.proto.experiment_pb2 import Definition
+from brigand.server.elimination import ELIMINATED
+from brigand.server.summary import holders, identity, traffic
+
+DEFAULT_RUNS = 20
+# Starting other processes takes about as long as this much work.
+WORTH_SHARING_S = 0.6
+
+# Told how many runs are done, and how many there are.
+Progress = Callable[[int, int], None]
+
+
+def simulate(spec: SpecFile = None, *, progress: Progress | None = None, **options: Any) -> Any:
+    """Means over `runs` runs, as a Result; or a list of them if any option is a list.
+
+    `spec` is a spec file's path, and keywords override it. Each run's result depends only on the options and the seed.
+    """
+    specs, listed = sweep.combinations(spec, options)
+    tables, runs = tables_of(specs[0]), specs[0].runs or DEFAULT_RUNS
+    if specs[0].reward_fn or tables[0].means is None:
+        raise InputError("simulate needs true means: an arms table with mean, or successes and trials; else use `run`")
+    series = [sweep.definitions(chosen, tables) for chosen in specs]
+    jobs = [(tasks, run) for tasks in series for run in range(runs)]
+    results, finished = [], []
+    for done, run in enumerate(_played(jobs, specs[0]), 1):
+        finished.append(run)
+        if len(finished) == runs:
+            results.append(sweep.over_runs(finished))
+            finished = []
+        if progress:
+            progress(done, len(jobs))
+    return results if listed else results[0]
+
+
+def _played(jobs: list[tuple[list[Definition], int]], spec: Spec) -> Iterator[Result]:
+    """In order. They are played here until it is clear that other cores are worth starting."""
+    started = time.perf_counter()
+    for done, job in enumerate(jobs):
+        elapsed = time.perf_counter() - started
+        slow = elapsed * (len(jobs) - done) > 2 * WORTH_SHARING_S * done if done > 1 else elapsed > WORTH_SHARING_S
+        if slow and len(jobs) - done > 1:
+            yield from joblib.Parallel(-1, return_as="generator")(joblib.delayed(one_run)(*job) for job in jobs[done:])
+            return
+        yield one_run(*job)
+
+
+def one_run(tasks: list[Definition], run: int) -> Result:
+    if tasks[0].settings.rule:
+        allow_rule(tasks[0].settings.rule)
+    return sweep.in_series([_one_task(task) for task in sweep.seeded(tasks, run)])
+
+
+def _one_task(definition: Definition) -> Result:
+    settings, names = definition.settings, definition.arms[:]
+    leader: int | None
+    if settings.algorithm in ("central", "independent"):
+        evidence, curve = play_baseline(definition)
+        means = reward_model(settings).posterior(evidence).mean
+        leader, survivors = int(np.where(evidence.pulls > 0, means, -np.inf).argmax()), np.ones(len(names), bool)
+        # The central sampler is one that the fleet would have to call for every pull.
+        calls = settings.horizon if settings.algorithm == "central" else 0
+        result = Result(rounds=calls, messages=2 * settings.agents * calls, bytes=None if calls else 0)
+        result |= {"ending": "horizon", "curve": curve.tolist()}
+    else:
+        coordinator = play(definition)
+        evidence, leader, survivors = coordinator.totals, coordinator.leader(), holders(coordinator) != ELIMINATED
+        result = Result(traffic(coordinator.history), ending=coordinator.run.ending)
+        result["curve"] = [[0, 0.0]] + [[done.clock * settings.agents, done.regret] for done in coordinator.history]
+    best_arm = None if leader is None else names[leader]
+    result |= identity(definition) | sweep.judged(definition, best_arm, survivors)
+    result |= {
+        "regret": float(evidence.pulls @ gaps(definition)),
+        "spent": int(evidence.pulls.sum()),
+        "best_arm": best_arm,
+    }
+    result["pulls"] = dict(zip(names, evidence.pulls.astype(np.int64).tolist(), strict=True))
+    return result

@@ -1,0 +1,28 @@
+"""One experiment played by the real policies and coordinator, handing messages over by function call."""
+
+from brigand.agent.policies import make_policy
+from brigand.agent.sources import SimulatedSource
+from brigand.proto.experiment_pb2 import Definition
+from brigand.proto.rounds_pb2 import JoinRequest
+from brigand.server.registry import rounds_coordinator
+from brigand.server.rounds import RoundsCoordinator
+
+
+def play(definition: Definition) -> RoundsCoordinator:
+    """Returns the coordinator, once the experiment has ended."""
+    # The ids and timings are those of a real run in size alone, so that the same bytes are counted.
+    definition.uid = 1
+    coordinator = rounds_coordinator(definition, {}, now=0)
+    policies = []
+    for member in range(1, definition.settings.agents + 1):
+        welcome = coordinator.join(JoinRequest(member=member), now=0)
+        policies.append(make_policy(welcome, member, SimulatedSource(welcome.definition, welcome.rank)))
+    reports = [policy.open() for policy in policies]
+    while True:
+        for report in reports:
+            coordinator.submit(report, now=0)
+        if coordinator.run.ending:
+            return coordinator
+        reports = [policy.follow(member.reply) for policy, member in zip(policies, coordinator.roster, strict=True)]
+        for report in reports:
+            report.latency_ms = 0

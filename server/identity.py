@@ -1,0 +1,104 @@
+"""A server's certificate and secrets, made at first start and kept in its data folder, and the join URLs they give."""
+
+import datetime
+import json
+import os
+import secrets
+import ssl
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+
+from brigand.common.channels import CERTIFICATE_NAME, fingerprint_of
+from brigand.common.errors import InputError
+from brigand.common.urls import ADMIN_PREFIX, JoinUrl, agent_secret, resolve, token_key
+
+SECRETS_FILE, CERTIFICATE_FILE, KEY_FILE = "secrets.json", "certificate.pem", "key.pem"
+FORMER_TOKEN_KEYS_KEPT = 4
+
+
+def write_private(path: Path, content: bytes) -> None:
+    """With mode 0600, and whole or not at all. A file that is already right is left, so a full disk is no obstacle."""
+    if path.exists() and path.read_bytes() == content:
+        return
+    with tempfile.NamedTemporaryFile(dir=path.parent, prefix=".", delete=False) as draft:
+        draft.write(content)
+        draft.flush()
+        os.fsync(draft.fileno())
+    Path(draft.name).replace(path)
+
+
+def _make_certificate(folder: Path) -> None:
+    key = ec.generate_private_key(ec.SECP256R1())
+    name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, CERTIFICATE_NAME)])
+    # It is trusted by fingerprint, so its dates need only never get in the way, whatever the clocks say.
+    builder = x509.CertificateBuilder(
+        name, name, key.public_key(), x509.random_serial_number(),
+        datetime.datetime(1970, 1, 1), datetime.datetime(9999, 12, 31),
+    )  # fmt: skip
+    builder = builder.add_extension(x509.SubjectAlternativeName([x509.DNSName(CERTIFICATE_NAME)]), critical=False)
+    pem = serialization.Encoding.PEM
+    write_private(
+        folder / KEY_FILE, key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
+    )
+    write_private(folder / CERTIFICATE_FILE, builder.sign(key, hashes.SHA256()).public_bytes(pem))
+
+
+def _write_secrets(folder: Path, former_token_keys: list[bytes]) -> str:
+    admin = ADMIN_PREFIX + secrets.token_hex(24)
+    former = [key.hex() for key in former_token_keys[:FORMER_TOKEN_KEYS_KEPT]]
+    write_private(folder / SECRETS_FILE, json.dumps({"admin": admin, "former_token_keys": former}).encode())
+    return admin
+
+
+def _read_secrets(folder: Path) -> tuple[str, list[bytes]]:
+    """The admin's secret, from which the others derive, and the keys for tokens, the current one first."""
+    stored = json.loads((folder / SECRETS_FILE).read_bytes())
+    return stored["admin"], [token_key(stored["admin"]), *map(bytes.fromhex, stored["former_token_keys"])]
+
+
+def _write_urls(folder: Path, admin: JoinUrl) -> None:
+    write_private(folder / "admin.url", f"{admin.reveal()}\n".encode())
+    write_private(folder / "agent.url", f"{replace(admin, secret=agent_secret(admin.secret)).reveal()}\n".encode())
+
+
+def replace_secrets(folder: Path) -> None:
+    """New join URLs. A running server refuses the old ones within a second; tokens already out stay good."""
+    if not (folder / SECRETS_FILE).exists():
+        raise InputError(f"{folder} is not a server's data folder")
+    admin = _write_secrets(folder, _read_secrets(folder)[1])
+    if (folder / "admin.url").exists() and (url := resolve(folder / "admin.url")).secret:
+        _write_urls(folder, replace(url, secret=admin))
+
+
+class Identity:
+    """`certificate` and `key` are the user's own, if given. With `insecure` there is no TLS and no secret."""
+
+    def __init__(self, folder: Path, certificate: Path | None, key: Path | None, *, insecure: bool) -> None:
+        if (certificate is None) != (key is None) or (insecure and certificate):
+            raise InputError("give --certificate and --key together, and neither with --insecure")
+        self._folder, self.insecure, self._pinned = folder, insecure, certificate is None
+        if not (folder / CERTIFICATE_FILE).exists():
+            _make_certificate(folder)
+        if not (folder / SECRETS_FILE).exists():
+            _write_secrets(folder, [])
+        self.certificate, self.key = certificate or folder / CERTIFICATE_FILE, key or folder / KEY_FILE
+        try:
+            ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(self.certificate, self.key, password="")
+        except OSError as error:
+            raise InputError(
+                f"{self.certificate} and {self.key} are not a PEM certificate and its key: {error}"
+            ) from None
+        self.reload()
+
+    def reload(self) -> None:
+        self.admin_secret, self.token_keys = ("", [token_key("")]) if self.insecure else _read_secrets(self._folder)
+        self.agent_secret = agent_secret(self.admin_secret)
+
+    def publish(self, address: str) -> None:
+        fingerprint = fingerprint_of(self.certificate.read_text()) if self._pinned else ""
+        _write_urls(self._folder, JoinUrl(address, self.admin_secret, fingerprint))

@@ -1,0 +1,74 @@
+"""Who has a seat in an experiment played in rounds, and who is overdue. The time is always passed in."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from brigand.proto.rounds_pb2 import JoinRequest
+from brigand.proto.stored_pb2 import Member, Run
+
+# Only the latest are kept, so that agents that restart all day do not grow the store.
+LOST_MEMBERS_KEPT = 100
+
+
+class Roster:
+    """The members of a `Run`. Seats are stored; attendance is not, so leases start afresh when the server does."""
+
+    def __init__(self, run: Run, lease: float, now: float) -> None:
+        self._run, self._lease = run, lease
+        self._members = {member.id: member for member in run.members}
+        self._streams: Counter[int] = Counter()
+        self._absent_since = dict.fromkeys(self._members, now)
+
+    def __len__(self) -> int:
+        return len(self._members)
+
+    def __iter__(self) -> Iterator[Member]:
+        """In order of rank."""
+        return iter(self._members.values())
+
+    def get(self, member_id: int) -> Member | None:
+        return self._members.get(member_id)
+
+    def seat(self, request: JoinRequest, now: float) -> Member:
+        run = self._run
+        member = run.members.add(id=request.member, rank=run.next_rank, label=request.label[:100])
+        member.concurrency, member.joined_round = max(request.concurrency, 1), run.round
+        member.handed_in_at = run.current.clock
+        run.next_rank += 1
+        self._members[member.id], self._absent_since[member.id] = member, now
+        return member
+
+    def unseat(self, member: Member, fate: str) -> None:
+        run = self._run
+        run.agents_lost += 1
+        run.lost_regret += member.regret
+        run.lost.add(rank=member.rank, label=member.label, pulls=member.pulls, fate=fate)
+        del run.lost[:-LOST_MEMBERS_KEPT]
+        self._absent_since.pop(member.id, None)
+        del run.members[list(self._members).index(member.id)]
+        self._members = {member.id: member for member in run.members}
+
+    def is_present(self, member: Member) -> bool:
+        return member.id not in self._absent_since
+
+    @property
+    def anyone_present(self) -> bool:
+        return len(self._absent_since) < len(self._members)
+
+    def arrive(self, member_id: int, now: float) -> None:
+        if member_id in self._members:
+            if not self.anyone_present:
+                # It may be the server that was cut off, so the others get a whole lease to follow.
+                self._absent_since = dict.fromkeys(self._members, now)
+            self._streams[member_id] += 1
+            self._absent_since.pop(member_id, None)
+
+    def depart(self, member_id: int, now: float) -> None:
+        self._streams[member_id] -= 1
+        if self._streams[member_id] <= 0:
+            del self._streams[member_id]
+            if member_id in self._members:
+                self._absent_since[member_id] = now
+
+    def overdue(self, now: float) -> list[Member]:
+        return [self._members[absent] for absent, since in self._absent_since.items() if now - since > self._lease]

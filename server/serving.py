@@ -1,0 +1,158 @@
+"""Starting and stopping a server: its data folder, its socket, health, reflection and the passing of time."""
+
+import asyncio
+import logging
+import os
+import random
+import shutil
+import socket
+import threading
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import AsyncExitStack, closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import filelock
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from brigand.common.channels import SERVER_OPTIONS
+from brigand.common.errors import ConflictError, InputError
+from brigand.common.referee import allow_rule
+from brigand.common.urls import resolve, split_address
+from brigand.server.gate import Gate
+from brigand.server.identity import CERTIFICATE_FILE, KEY_FILE, SECRETS_FILE, Identity
+from brigand.server.keeper import Keeper
+from brigand.server.registry import Registry
+from brigand.server.services import Services
+from brigand.server.store import Store, copy_database
+
+log = logging.getLogger(__name__)
+
+DEFAULT_LISTEN = "127.0.0.1:7070"
+TICK_S = 0.5
+
+
+@dataclass
+class Server:
+    """A server on a data folder. It serves, from a thread of its own, for the length of a `with` block."""
+
+    data: str | os.PathLike[str]
+    listen: str = DEFAULT_LISTEN
+    # The address in the join URLs. By default that of `listen`, with this host's name for "all interfaces".
+    advertise: str | None = None
+    certificate: Path | None = None
+    key: Path | None = None
+    insecure: bool = False
+    # The users' own elimination rules that experiments may name, each as module:Class.
+    rules: Sequence[str] = ()
+
+    @property
+    def agent_url(self) -> str:
+        return resolve(Path(self.data, "agent.url")).reveal()
+
+    @property
+    def admin_url(self) -> str:
+        return resolve(Path(self.data, "admin.url")).reveal()
+
+    def __enter__(self) -> Self:
+        for rule in self.rules:
+            allow_rule(rule)
+        started: Future[None] = Future()
+        self._finished: Future[None] = Future()
+        self._thread = threading.Thread(target=asyncio.run, args=(self._serve(started),), name="brigand", daemon=True)
+        self._thread.start()
+        started.result()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._finished.set_result(None)
+        self._thread.join()
+
+    async def _serve(self, started: Future[None]) -> None:
+        try:
+            async with AsyncExitStack() as stack:
+                await self._start(stack)
+                started.set_result(None)
+                await asyncio.wrap_future(self._finished)
+        except Exception as error:
+            started.set_exception(error)
+
+    async def _start(self, stack: AsyncExitStack) -> None:
+        folder = Path(self.data)
+        stack.enter_context(_claimed(folder))
+        store = stack.enter_context(closing(Store(folder / "experiments.sqlite")))
+        identity = Identity(folder, self.certificate, self.key, insecure=self.insecure)
+        keeper = Keeper(Registry(store, random.SystemRandom()), store)
+        stack.push_async_callback(keeper.close)
+
+        handlers = Services(keeper, identity).handlers()
+        server = grpc.aio.server(interceptors=[Gate(identity, handlers)], options=SERVER_OPTIONS)
+        checkup = health.aio.HealthServicer()
+        health_pb2_grpc.add_HealthServicer_to_server(checkup, server)
+        services = {method.path.split("/")[1] for method in handlers} | {health.SERVICE_NAME, reflection.SERVICE_NAME}
+        reflection.enable_server_reflection(sorted(services), server)
+        self.address = _bind(server, self, identity)
+        await server.start()
+        # Calls under way are cut off, which is safe: their senders repeat them.
+        stack.push_async_callback(server.stop, None)
+        stack.callback(asyncio.create_task(_keep_time(keeper, identity, checkup)).cancel)
+        identity.publish(self.address)
+
+
+@contextmanager
+def _claimed(folder: Path) -> Iterator[None]:
+    try:
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+        held = filelock.FileLock(folder / "lock", mode=0o600).acquire(blocking=False)
+    except filelock.Timeout:
+        raise ConflictError(f"another server is using {folder}") from None
+    except OSError as error:
+        raise InputError(f"cannot use {folder} as the data folder: {error.strerror}") from None
+    with held:
+        yield
+
+
+def _bind(server: grpc.aio.Server, options: Server, identity: Identity) -> str:
+    """Returns the address to advertise."""
+    host, _ = split_address(options.listen)
+    if options.advertise:
+        split_address(options.advertise)
+    try:
+        if identity.insecure:
+            port = server.add_insecure_port(options.listen)
+        else:
+            pair = identity.key.read_bytes(), identity.certificate.read_bytes()
+            port = server.add_secure_port(options.listen, grpc.ssl_server_credentials([pair]))
+    except RuntimeError:
+        raise ConflictError(f"cannot listen on {options.listen}: it is in use, or is not this machine's") from None
+    reachable = socket.gethostname() if host in ("0.0.0.0", "::") else options.listen.rpartition(":")[0]
+    return options.advertise or f"{reachable}:{port}"
+
+
+async def _keep_time(keeper: Keeper, identity: Identity, checkup: health.aio.HealthServicer) -> None:
+    status = health_pb2.HealthCheckResponse
+    while True:
+        await asyncio.sleep(TICK_S)
+        try:
+            keeper.tick()
+            identity.reload()
+            await checkup.set("", status.NOT_SERVING if keeper.failure else status.SERVING)
+        except Exception:
+            log.exception("housekeeping failed")
+
+
+def back_up(folder: Path, target: Path) -> None:
+    """Make `target` a data folder that a server can start on, even while one runs on `folder`."""
+    if not (folder / SECRETS_FILE).exists():
+        raise InputError(f"{folder} is not a server's data folder")
+    if target.exists() and any(target.iterdir()):
+        raise InputError(f"{target} is not empty; back up to a new folder")
+    target.mkdir(0o700, parents=True, exist_ok=True)
+    for database in folder.glob("*.sqlite"):
+        copy_database(database, target / database.name)
+    for name in (CERTIFICATE_FILE, KEY_FILE, SECRETS_FILE):
+        shutil.copy(folder / name, target / name)

@@ -1,0 +1,3 @@
+from brigand.cli.main import main
+
+main()

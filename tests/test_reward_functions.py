@@ -1,0 +1,183 @@
+"""Real rewards from the user's function."""
+
+import asyncio
+import itertools
+import math
+import threading
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+from conftest import cli, cli_json, eventually
+
+import brigand
+from brigand.agent.function_source import FunctionSource
+from brigand.agent.reward_function import RewardFunction
+from brigand.common.defining import define
+from brigand.common.spec import Spec
+from brigand.common.tables import ArmsTable
+from brigand.proto.rounds_pb2 import Report
+
+
+def pull(function, counts, concurrency=1, **options):
+    """One batch on arms a, b, …: the evidence, and what the source would report."""
+    definition = define("test", Spec(**options), ArmsTable(list("abcdef"[: len(counts)])))
+    source, report = FunctionSource(RewardFunction(function), concurrency, definition, 0), Report()
+    evidence = source.pull(np.arange(len(counts)), np.array(counts))
+    source.annotate(report)
+    source.stop()
+    return evidence, report
+
+
+def test_a_function_in_the_working_directory_gets_columns_and_unique_indexes():
+    Path("arms.csv").write_text("arm,Quality\n007,0.9\nNA,0.1\nc,0.2\n")
+    Path("judge.py").write_text(
+        "async def score(arm, pull):\n"
+        "    print('chatter')\n"
+        "    with open('indexes', 'a') as log: log.write(f'{pull.index}\\n')\n"
+        "    return float(pull.columns['Quality'])\n"
+    )
+    (result,) = cli_json("run", "--arms", "arms.csv", "--reward-fn", "judge:score", "--agents", 3, "--concurrency", 4)
+    indexes = Path("indexes").read_text().split()
+    assert len(set(indexes)) == len(indexes) == sum(result.pulls.values()) < 3 * result.horizon
+    assert (result.best_arm, result.regret, result.ending) == ("007", None, "one arm left")
+    assert result.rewards["NA"] == pytest.approx(0.1 * result.pulls["NA"])
+
+
+def test_run_takes_a_function_from_python():
+    milliseconds = {"near": 20, "far": 90}
+    result = brigand.run(
+        arms=list(milliseconds), reward_fn=lambda arm: milliseconds[arm], reward_range=(0, 100), goal="minimize"
+    )
+    assert result.best_arm == "near"
+    assert result.interval[0] < 20 < result.interval[1]
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_concurrency_keeps_that_many_calls_going(is_async):
+    together, going, most = threading.Barrier(5, timeout=30), itertools.count(1), []
+
+    def plain(arm):
+        together.wait()
+        return 1
+
+    async def awaiting(arm):
+        most.append(next(going))
+        while len(most) % 5:
+            await asyncio.sleep(0.001)
+            if len(most) > 5:
+                break
+        return 1
+
+    evidence, report = pull(awaiting if is_async else plain, [6, 4], concurrency=5)
+    assert (evidence.pulls.tolist(), report.failed_calls) == ([6, 4], 0)
+
+
+@pytest.mark.parametrize("bad", [math.nan, math.inf, 1.5, -0.1, None, "1", [1, 0], OSError("down"), SystemExit(3)])
+def test_a_bad_outcome_is_retried_and_never_counted(bad):
+    outcomes = itertools.cycle([bad, 1])
+
+    def flaky(arm):
+        if isinstance(outcome := next(outcomes), BaseException):
+            raise outcome
+        return outcome
+
+    evidence, report = pull(flaky, [5, 3])
+    assert evidence.pulls.tolist() == evidence.total.tolist() == [5, 3]
+    assert (report.failed_calls, dict(report.set_aside)) == (8, {})
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_hung_call_times_out(is_async):
+    released = threading.Event()
+
+    async def awaiting(arm):
+        return await asyncio.sleep(600 if arm == "a" else 0, 1)
+
+    function = awaiting if is_async else lambda arm: arm == "b" or released.wait()
+    evidence, report = pull(function, [2, 2], pull_timeout=0.5, retries=1)
+    released.set()
+    assert evidence.pulls.tolist() == [0, 2]
+    assert report.failed_calls == 2
+    assert "timed out after 0.5 s" in report.set_aside[0]
+
+
+def test_the_paper_turns_a_fraction_into_a_trial_and_the_default_keeps_it():
+    trials, _ = pull(lambda arm: 3, [4000], algorithm="paper", reward_range=(2, 6), seed=1)
+    assert trials.means[0] == pytest.approx(3, abs=0.1)
+    assert trials.m2[0] / 4000 == pytest.approx(16 * 0.25 * 0.75, rel=0.1)
+    kept, _ = pull(lambda arm: 3, [4000], reward_range=(2, 6))
+    assert (kept.means[0], kept.m2[0]) == (3, 0)
+
+
+@pytest.mark.parametrize("algorithm", ["elimination", "pooled"])
+def test_an_arm_that_keeps_failing_is_set_aside(algorithm):
+    rewards = {"good": 0.8, "poor": 0.2}
+    result = brigand.run(
+        arms=["good", "broken", "poor"], reward_fn=lambda arm: rewards[arm], agents=2, horizon=300, algorithm=algorithm
+    )
+    assert result.set_aside == {"broken": "KeyError: 'broken'"}
+    assert (result.best_arm, result.pulls["broken"], result.p_best["broken"]) == ("good", 0, 0)
+
+
+@pytest.mark.parametrize("options", [[], ["--algorithm", "pooled"], ["--budget", 10]])
+def test_the_run_ends_with_the_cause_if_every_arm_fails(options):
+    Path("arms.csv").write_text("arm\na\nb\nc\n")
+    Path("broken.py").write_text("def score(arm):\n    raise RuntimeError('no API key')\n")
+    done = cli("run", "--arms", "arms.csv", "--reward-fn", "broken:score", *options, status=1)
+    assert done.stderr.splitlines()[-1] == "brigand: the reward function failed on every arm: RuntimeError: no API key"
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [("missing:score", "No module named 'missing'"), ("mine:nothing", "nothing"), ("mine:three", "takes (arm)")],
+)
+def test_a_function_that_cannot_be_used_is_named(name, message):
+    Path("arms.csv").write_text("arm\na\nb\n")
+    Path("mine.py").write_text("def three(a, b, c): ...\n")
+    assert message in cli("run", "--arms", "arms.csv", "--reward-fn", name, "--agents", 1, status=2).stderr
+
+
+def test_an_agent_whose_function_alone_fails_is_sent_away(server):
+    server.admin.create("mixed", arms=list("abcd"), agents=2, horizon=400)
+    good = brigand.Worker("mixed", server.url, lambda arm: float(arm == "c"))
+    threading.Thread(target=good.run, daemon=True).start()
+    with pytest.raises(brigand.BrigandError, match="fails where others' works: ZeroDivisionError"):
+        brigand.Worker("mixed", server.url, lambda arm: 1 / 0).run()
+    result = server.admin.wait("mixed")
+    assert (result.best_arm, result.set_aside, result.agents_lost) == ("c", {}, 1)
+
+
+def test_a_budget_counts_failed_calls():
+    def flaky(arm, pull):
+        with Path("calls").open("a") as log:
+            log.write(".")
+        return math.nan if pull.index % 7 == 0 else float(arm == "b")
+
+    result = brigand.run(arms=list("abc"), reward_fn=flaky, budget=301, agents=3, concurrency=2)
+    assert len(Path("calls").read_text()) == result.spent == 301
+    assert result.failed_calls + sum(result.pulls.values()) == 301
+    assert (result.algorithm, result.ending, result.best_arm) == ("pooled", "budget", "b")
+
+
+@pytest.mark.parametrize("options", [{"budget": 10**6}, {"horizon": 10**8}])
+def test_stop_ends_all_calls(server, options):
+    calls = []
+
+    def slow(arm):
+        calls.append(arm)
+        time.sleep(0.005 if len(calls) < 30 else 600)
+        return 0.5
+
+    server.admin.create("costly", arms=list("abcdef"), agents=2, **options)
+    workers = [threading.Thread(target=brigand.Worker("costly", server.url, slow).run, daemon=True) for _ in range(2)]
+    for worker in workers:
+        worker.start()
+    eventually(lambda: len(calls) >= 30)
+    cli("stop", "costly", "--server", server.admin_file)
+    result = server.admin.wait("costly")
+    for worker in workers:
+        worker.join()
+    assert result.state == "stopped"
+    assert 28 <= sum(result.pulls.values()) < len(calls) <= 32
