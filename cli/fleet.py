@@ -40,13 +40,14 @@ def server(
     key: Annotated[Path | None, typer.Option(metavar="FILE", help="Its key.")] = None,
     insecure: Annotated[bool, typer.Option("--insecure", help="No TLS and no secrets.")] = False,
     rule: Annotated[list[str] | None, typer.Option(metavar="MODULE:CLASS", help="Allow this rule.")] = None,
+    priors: Annotated[str | None, typer.Option(metavar="URL", help="Use a separate prior service.")] = None,
 ) -> None:
     """Coordinate experiments. Writes DIR/agent.url and DIR/admin.url."""
     logging.getLogger("brigand").setLevel(logging.INFO)
     signalled = threading.Event()
     for ending in (signal.SIGTERM, signal.SIGINT):
         signal.signal(ending, lambda *_: signalled.set())
-    with brigand.Server(data, listen, advertise, certificate, key, insecure, rule or ()) as running:
+    with brigand.Server(data, listen, advertise, certificate, key, insecure, rule or (), priors) as running:
         print(f"Serving at {running.address}. Join URLs: {data / 'agent.url'}, {data / 'admin.url'}")
         while not signalled.wait(0.2):
             pass

@@ -10,7 +10,7 @@ app = typer.Typer()
 
 
 @app.command()
-@with_options(*EXPERIMENT, *SEARCH, *AGENT, *FAULTS, "runs")
+@with_options(*EXPERIMENT, *SEARCH, *AGENT, *FAULTS, "runs", "ray")
 def run(options: dict[str, Any], spec: SpecArgument = None, json: Json = False) -> None:
     """Run a server and M agent processes here; with no arguments, a demo.
 
@@ -25,7 +25,7 @@ def run(options: dict[str, Any], spec: SpecArgument = None, json: Json = False) 
 
 
 @app.command()
-@with_options(*EXPERIMENT, *SEARCH, "runs")
+@with_options(*EXPERIMENT, *SEARCH, "runs", "ray")
 def simulate(options: dict[str, Any], spec: SpecArgument = None, json: Json = False) -> None:
     """Play the same protocol many times with no network.
 
@@ -34,6 +34,6 @@ def simulate(options: dict[str, Any], spec: SpecArgument = None, json: Json = Fa
     from brigand.cli import printing, progress
     from brigand.lab import simulation
 
-    with progress.bar("runs") as advance:
+    with progress.bar("runs", "ray") as advance:
         results = simulation.simulate(spec, progress=advance, **options)
     printing.print_results(results, json=json)

@@ -51,6 +51,7 @@ _OPTIONS = {
     "reward_fn": ("MODULE:FUNCTION", "Real rewards, from your own function."),
     "concurrency": ("N", "Calls of it that each agent keeps going. Default: 1."),
     "delay_ms": ("MS", "Delay added to each direction of each agent's link."),
+    "ray": ("ADDRESS", "Place the work on this Ray cluster."),
     "runs": ("R", "Runs of each combination, with successive seeds. Default: 1 in run, 20 in simulate."),
 }
 EXPERIMENT = ("arms", "agents", "horizon", "seed", "algorithm", "reward", "reward_range", "goal", "family", "rule")

@@ -15,7 +15,8 @@ from brigand.common.errors import ExperimentError, InputError
 from brigand.common.results import Result
 from brigand.common.spec import BASELINES, Spec, SpecFile
 from brigand.lab import sweep
-from brigand.lab.crew import Crew, LocalCrew
+from brigand.lab.crew import Crew
+from brigand.lab.sites import site_for
 from brigand.proto.experiment_pb2 import Definition
 from brigand.server.serving import Server
 
@@ -43,20 +44,24 @@ def run(spec: SpecFile = None, *, observer: Observer | None = None, **options: A
         raise InputError(f"{baseline} is a baseline, which only `brigand simulate` plays")
     series, runs = [sweep.definitions(chosen, tables) for chosen in specs], specs[0].runs or 1
     results = []
-    with _local_server() as server, Client(server.admin_url) as client:
+    with (
+        site_for(specs[0]) as site,
+        _local_server(site.host, observer) as server,
+        Client(server.admin_url) as client,
+    ):
         launcher = _Launcher(server, client, observer, len(specs) * runs * len(tables))
         for chosen, tasks in zip(specs, series, strict=True):
-            with closing(LocalCrew(tasks[0].settings.agents)) as crew:
+            with closing(site.crew(tasks[0].settings.agents)) as crew:
                 played = [launcher.play_series(crew, chosen, sweep.seeded(tasks, number)) for number in range(runs)]
             results.append(sweep.over_runs(played) if listed or runs > 1 else played[0])
     return results if listed else results[0]
 
 
 @contextmanager
-def _local_server() -> Iterator[Server]:
+def _local_server(host: str, observer: Observer | None) -> Iterator[Server]:
     with (
         tempfile.TemporaryDirectory(prefix="brigand-") as data,
-        Server(data, listen="127.0.0.1:0") as server,
+        Server(data, listen=f"{host}:0") as server,
     ):
         yield server
 

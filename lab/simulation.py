@@ -1,10 +1,8 @@
 """`brigand.simulate`: many runs of the real protocol code with no network, on all cores."""
 
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
-import joblib
 import numpy as np
 
 from brigand.common.defining import tables_of
@@ -12,17 +10,16 @@ from brigand.common.definitions import gaps, reward_model
 from brigand.common.errors import InputError
 from brigand.common.referee import allow_rule
 from brigand.common.results import Result
-from brigand.common.spec import Spec, SpecFile
+from brigand.common.spec import SpecFile
 from brigand.lab import sweep
 from brigand.lab.baselines import play_baseline
 from brigand.lab.simulator import play
+from brigand.lab.sites import site_for
 from brigand.proto.experiment_pb2 import Definition
 from brigand.server.elimination import ELIMINATED
 from brigand.server.summary import holders, identity, traffic
 
 DEFAULT_RUNS = 20
-# Starting other processes takes about as long as this much work.
-WORTH_SHARING_S = 0.6
 
 # Told how many runs are done, and how many there are.
 Progress = Callable[[int, int], None]
@@ -40,26 +37,15 @@ def simulate(spec: SpecFile = None, *, progress: Progress | None = None, **optio
     series = [sweep.definitions(chosen, tables) for chosen in specs]
     jobs = [(tasks, run) for tasks in series for run in range(runs)]
     results, finished = [], []
-    for done, run in enumerate(_played(jobs, specs[0]), 1):
-        finished.append(run)
-        if len(finished) == runs:
-            results.append(sweep.over_runs(finished))
-            finished = []
-        if progress:
-            progress(done, len(jobs))
+    with site_for(specs[0]) as site:
+        for done, run in enumerate(site.map(one_run, jobs), 1):
+            finished.append(run)
+            if len(finished) == runs:
+                results.append(sweep.over_runs(finished))
+                finished = []
+            if progress:
+                progress(done, len(jobs))
     return results if listed else results[0]
-
-
-def _played(jobs: list[tuple[list[Definition], int]], spec: Spec) -> Iterator[Result]:
-    """In order. They are played here until it is clear that other cores are worth starting."""
-    started = time.perf_counter()
-    for done, job in enumerate(jobs):
-        elapsed = time.perf_counter() - started
-        slow = elapsed * (len(jobs) - done) > 2 * WORTH_SHARING_S * done if done > 1 else elapsed > WORTH_SHARING_S
-        if slow and len(jobs) - done > 1:
-            yield from joblib.Parallel(-1, return_as="generator")(joblib.delayed(one_run)(*job) for job in jobs[done:])
-            return
-        yield one_run(*job)
 
 
 def one_run(tasks: list[Definition], run: int) -> Result:

@@ -3,9 +3,10 @@
 import asyncio
 import json
 import logging
+import os
 import time
 from collections.abc import AsyncIterator, Callable
-from contextlib import suppress
+from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 from brigand.common import methods
@@ -191,3 +192,8 @@ class Services:
         coordinator = _live(self._named(change.experiment))
         coordinator.change_arms(change)
         return await self._acknowledged(coordinator)
+
+
+@asynccontextmanager
+async def open_services(keeper: Keeper, identity: Identity, priors: str | os.PathLike[str]) -> AsyncIterator[Services]:
+    yield Services(keeper, identity)

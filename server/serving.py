@@ -10,7 +10,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import AsyncExitStack, closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
@@ -27,7 +27,7 @@ from brigand.server.gate import Gate
 from brigand.server.identity import CERTIFICATE_FILE, KEY_FILE, SECRETS_FILE, Identity
 from brigand.server.keeper import Keeper
 from brigand.server.registry import Registry
-from brigand.server.services import Services
+from brigand.server.services import open_services
 from brigand.server.store import Store, copy_database
 
 log = logging.getLogger(__name__)
@@ -49,6 +49,8 @@ class Server:
     insecure: bool = False
     # The users' own elimination rules that experiments may name, each as module:Class.
     rules: Sequence[str] = ()
+    # Where families are kept: another folder, or a prior service's join URL or URL file. By default, in `data`.
+    priors: str | os.PathLike[str] | None = field(default=None, repr=False)
 
     @property
     def agent_url(self) -> str:
@@ -89,12 +91,13 @@ class Server:
         keeper = Keeper(Registry(store, random.SystemRandom()), store)
         stack.push_async_callback(keeper.close)
 
-        handlers = Services(keeper, identity).handlers()
+        services = await stack.enter_async_context(open_services(keeper, identity, self.priors or folder))
+        handlers = services.handlers()
         server = grpc.aio.server(interceptors=[Gate(identity, handlers)], options=SERVER_OPTIONS)
         checkup = health.aio.HealthServicer()
         health_pb2_grpc.add_HealthServicer_to_server(checkup, server)
-        services = {method.path.split("/")[1] for method in handlers} | {health.SERVICE_NAME, reflection.SERVICE_NAME}
-        reflection.enable_server_reflection(sorted(services), server)
+        names = {method.path.split("/")[1] for method in handlers} | {health.SERVICE_NAME, reflection.SERVICE_NAME}
+        reflection.enable_server_reflection(sorted(names), server)
         self.address = _bind(server, self, identity)
         await server.start()
         # Calls under way are cut off, which is safe: their senders repeat them.

@@ -1,0 +1,48 @@
+"""Where the lab's work is done: on this machine's cores, or on a Ray cluster."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, Protocol, TypeVar
+
+from brigand.common.spec import Spec
+from brigand.lab.crew import Crew, LocalCrew
+
+Outcome = TypeVar("Outcome")
+
+# Starting other processes takes about as long as this much work.
+WORTH_SHARING_S = 0.6
+
+
+class Site(Protocol):
+    # The address at which the site's agents can reach this machine.
+    host: str
+
+    def crew(self, agents: int) -> Crew: ...
+
+    def map(self, job: Callable[..., Outcome], arguments: Sequence[tuple[Any, ...]]) -> Iterator[Outcome]:
+        """`job(*each)` for each of the arguments, in order."""
+
+
+class ThisMachine:
+    host = "127.0.0.1"
+
+    def crew(self, agents: int) -> Crew:
+        return LocalCrew(agents)
+
+    def map(self, job: Callable[..., Outcome], arguments: Sequence[tuple[Any, ...]]) -> Iterator[Outcome]:
+        """Jobs are done in this process until it is clear that the other cores are worth starting."""
+        started = time.perf_counter()
+        for done, each in enumerate(arguments):
+            elapsed, left = time.perf_counter() - started, len(arguments) - done
+            if left > 1 and elapsed > WORTH_SHARING_S / 4 and elapsed * left > 2 * WORTH_SHARING_S * max(done, 1):
+                import joblib
+
+                calls = (joblib.delayed(job)(*rest) for rest in arguments[done:])
+                yield from joblib.Parallel(-1, return_as="generator")(calls)
+                return
+            yield job(*each)
+
+
+def site_for(spec: Spec) -> AbstractContextManager[Site]:
+    return nullcontext(ThisMachine())
