@@ -51,6 +51,13 @@ class Server:
     rules: Sequence[str] = ()
     # Where families are kept: another folder, or a prior service's join URL or URL file. By default, in `data`.
     priors: str | os.PathLike[str] | None = field(default=None, repr=False)
+    # Where to serve the pages and /metrics, as HOST:PORT: "127.0.0.1:0" is loopback and any free port, as for
+    # `brigand run`. True is the host of `listen`, and port 7071 or, if that is taken, a free one.
+    pages: str | bool = False
+    # As `advertise`, for the pages.
+    advertise_pages: str | None = None
+    # The pages' address while they are served. It holds no secret; the whole link is in `data`/page.url.
+    page_url: str | None = field(default=None, init=False)
 
     @property
     def agent_url(self) -> str:
