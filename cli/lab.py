@@ -34,6 +34,6 @@ def simulate(options: dict[str, Any], spec: SpecArgument = None, json: Json = Fa
     from brigand.cli import printing, progress
     from brigand.lab import simulation
 
-    with progress.bar("runs", "ray") as advance:
+    with progress.bar("runs") as advance:
         results = simulation.simulate(spec, progress=advance, **options)
     printing.print_results(results, json=json)
