@@ -35,7 +35,8 @@ NO_CARDS: Iterator[Card] = iter(())
 class Desk:
     def __init__(self, learner: Learner, rng: np.random.Generator, *, connected: bool) -> None:
         self.learner, self._rng = learner, rng
-        self.outbox = Outbox() if connected else None
+        self.refused: Counter[str] = Counter()
+        self.outbox = Outbox(self.refused) if connected else None
         self.cards = NO_CARDS
         self.cards_among: dict[Among, Iterator[Card]] = {}
         # The decks may be used until then, which is the end of their tick.
@@ -44,7 +45,6 @@ class Desk:
         self.rewards: list[float] = []
         # The same for rewards by token, which are learned from here but sent singly.
         self._claimed: list[float] = []
-        self.refused: Counter[str] = Counter()
         self._book = ClaimBook(learner.definition.settings.reward_window)
         self._decks: dict[Among, Deck] = {}
         self._closed: list[Deck] = []
@@ -142,9 +142,8 @@ class Desk:
         return None
 
     def refuse(self, reason: str, count: int = 1) -> None:
-        self.refused[reason] += count
-        if self.outbox:
-            self.outbox.refused[reason] += count
+        if count:
+            self.refused[reason] += count
 
     def next_delta(self, now: float) -> Delta:
         assert self.outbox

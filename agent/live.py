@@ -122,6 +122,8 @@ class Agent:
             key = tuple(among)
             card = next(desk.cards_among.get(key, NO_CARDS), None) if now < desk.expires else None
         while card is None:
+            if isinstance(among, str):
+                raise InputError(f"among must be a list of names, not the one string {among!r:.80}")
             self._refill(key, now)
             card = next(desk.cards if key is None else desk.cards_among.get(key, NO_CARDS), None)
         decision.arm, decision.probability, decision._cell = card

@@ -17,11 +17,12 @@ CLAIMS_PER_CALL = 10_000
 class Outbox:
     """One numbered delta is in flight, unchanged until it is acknowledged. Newer evidence merges behind it."""
 
-    def __init__(self) -> None:
+    def __init__(self, refused: Counter[str]) -> None:
         self.in_flight: Delta | None = None
         self._number = 0
         self._tallies: dict[int, Tally] = {}
-        self.refused: Counter[str] = Counter()
+        # All rewards that changed nothing, by reason, and how many of them the server has been told of.
+        self._refused, self._told = refused, Counter[str]()
         # Rewards by token, each with its time. They travel singly, since only the server can tell which came first.
         self.claims: deque[tuple[Ticket, float, float]] = deque()
 
@@ -50,11 +51,11 @@ class Outbox:
             counts = np.maximum(tally.decisions, tally.rewards.pulls)
             known = listed[: len(counts)]
             if dropped := int(tally.rewards.pulls[~known].sum()):
-                self.refused["dropped"] += dropped
+                self._refused["dropped"] += dropped
             arms = np.flatnonzero(known & (counts > 0))
             delta.buckets.add(tick=tick, arms=keys[arms].tobytes(), table=tally[arms].packed())
-        delta.refused.update(self.refused)
-        self._tallies, self.refused = {}, Counter()
+        delta.refused.update(self._refused - self._told)
+        self._tallies, self._told = {}, self._refused.copy()
         if delta.buckets or delta.refused:
             delta.number = self._number = self._number + 1
             self.in_flight = delta

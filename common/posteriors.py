@@ -107,7 +107,10 @@ class Beta:
         excess = trials * rate - wins
         # The small terms give the ratio its limit where the deviance and the excess both vanish.
         ratio = (np.abs(deviance) + 5e-4) / (excess * excess + 1e-3 * wins * losses / trials)
-        scores: Array = (excess + (rate / 3 - 1 / 6)) * np.sqrt(ratio * (2 / (1 + 1 / (6 * trials))))
+        at_zero = 1 / 6 + 0.02 / self.alpha + 0.01 / (trials + 1)
+        at_one = 1 / 6 + 0.02 / self.beta + 0.01 / (trials + 1)
+        excess += rate * (at_zero + at_one) - at_zero
+        scores: Array = excess * np.sqrt(ratio * (2 / (1 + 1 / (6 * trials))))
         return scores
 
     def to_score(self, points: Array) -> Array:

@@ -17,7 +17,8 @@ class _Maximum:
 
     def __init__(self, posterior: Posterior, points: int) -> None:
         centre, width = posterior.bell()
-        anchor = (centre - 4.5 * width).argmax()
+        # The arm that surely reaches highest. The maximum is hardly ever below where its belief begins.
+        anchor = self.anchor = (centre - 4.5 * width).argmax()
         reach = ((centre + HOPELESS * width).max() - centre[anchor]) / width[anchor]
         coarse = centre[anchor] + width[anchor] * np.concatenate([_AROUND, 4.5 * (reach / 4.5) ** _BEYOND])
 
@@ -51,7 +52,7 @@ def _log_below(posterior: Posterior, points: Array) -> Array:
 
 
 def chances_of_best(posterior: Posterior, points: int = 16) -> Array:
-    """P(each arm has the largest score). 16 points give it within about 0.01, and 128 within 0.003."""
+    """P(each arm has the largest score). 16 points give it within 0.015, and 128 within 0.01."""
     maximum = _Maximum(posterior, points)
     # The chance that the maximum falls in a cell is shared out by how fast each arm's log-CDF rises there.
     rise = np.maximum(maximum.log_below[1:] - maximum.log_below[:-1], 0)
@@ -64,21 +65,19 @@ def chances_of_best(posterior: Posterior, points: int = 16) -> Array:
 
 def expected_losses(posterior: Posterior) -> Array:
     """E[the best score - each arm's score]: what settling on that arm is expected to lose on a pull."""
-    leader = int(posterior.mean.argmax())
-    gaps: Array = posterior.mean[leader] - posterior.mean
-    if len(gaps) == 1:
-        return gaps
     maximum = _Maximum(posterior, 128)
-    # Integrating the difference of two CDFs stays accurate when the loss is far smaller than the scores.
-    excess = np.maximum(np.exp(_log_below(posterior[np.array([leader])], maximum.grid)[:, 0]) - maximum.below, 0)
-    return gaps + float(np.trapezoid(excess, posterior.to_score(maximum.grid)))
+    # Measuring from the anchor's mean stays accurate when the loss is far smaller than the scores.
+    anchor = posterior[np.array([maximum.anchor])]
+    excess = np.maximum(np.exp(_log_below(anchor, maximum.grid)[:, 0]) - maximum.below, 0)
+    return np.asarray(np.maximum(anchor.mean - posterior.mean + np.trapezoid(excess, anchor.to_score(maximum.grid)), 0))
 
 
 def chance_within(posterior: Posterior, arm: int, tolerance: float) -> float:
     """P(no other arm's score exceeds this arm's by more than `tolerance`)."""
     own, rivals = posterior[np.array([arm])], posterior[np.arange(len(posterior.mean)) != arm]
     centre, width = own.bell()
-    edges = centre + width * np.linspace(-5, 5, 41)
+    edges = centre + width * np.linspace(-5, 5, 121)
     mass = np.diff(np.exp(_log_below(own, edges)[:, 0]))
     raised = own.to_axis(own.to_score((edges[1:] + edges[:-1]) / 2) + tolerance)
+    rivals = rivals[rivals.normal_scores(raised[:1])[0] < HOPELESS]
     return float(mass @ np.exp(_log_below(rivals, raised).sum(axis=1)) / mass.sum())

@@ -1,0 +1,211 @@
+"""`brigand.Agent` by itself, with no server."""
+
+import asyncio
+import copy
+import math
+import pickle
+import random
+import re
+import threading
+from collections import Counter
+
+import numpy as np
+import pytest
+from scipy import stats
+
+import brigand
+from brigand import Agent
+
+RATES = {"a": 0.2, "b": 0.5, "c": 0.45}
+
+
+def play(agent, decisions, rates=RATES, seed=0):
+    rng, arms = random.Random(seed), []
+    for _ in range(decisions):
+        decision = agent.choose()
+        agent.reward(decision, rng.random() < rates[decision.arm])
+        arms.append(decision.arm)
+    return arms
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    now = [1.8e9]
+    monkeypatch.setattr("brigand.agent.live.time", lambda: now[0])
+    return now
+
+
+def test_it_learns_alone_and_a_seed_repeats_it(clock):
+    first, second = (play(Agent("x", RATES, seed=1), 20_000) for _ in range(2))
+    assert first == second
+    assert first[10_000:].count("b") > 9000
+
+
+@pytest.mark.parametrize(("unit", "offset"), [(1, 0), (1e-6, 0), (1000, 1e9)])
+def test_gaussian_rewards_in_any_unit(unit, offset):
+    agent, rng, means = Agent("x", ["a", "b", "c"], reward="gaussian", goal="minimize", seed=2), random.Random(1), RATES
+    chosen = Counter()
+    for _ in range(5000):
+        decision = agent.choose()
+        agent.reward(decision, offset + unit * rng.gauss(means[decision.arm], 1))
+        chosen[decision.arm] += 1
+    assert chosen["a"] > 4000
+
+
+@pytest.mark.parametrize("among", [None, ["b", "c"]])
+def test_frequencies_match_probability(among, clock):
+    agent = Agent("x", RATES, seed=3)
+    play(agent, 40)
+    decisions = [agent.choose(among) for _ in range(100_000)][1000:]
+    chances = dict({(decision.arm, decision.probability) for decision in decisions})
+    counts = Counter(decision.arm for decision in decisions)
+    assert set(counts) == set(among or RATES)
+    assert sum(chances.values()) == pytest.approx(1)
+    assert (
+        stats.chisquare([counts[arm] for arm in chances], [p * len(decisions) for p in chances.values()]).pvalue > 0.01
+    )
+
+
+def test_equal_arms_share_traffic_equally():
+    shares = Counter()
+    for seed in range(60):
+        shares.update(play(Agent("x", RATES, seed=seed), 300, dict.fromkeys(RATES, 0.3), seed))
+    assert all(count / 18_000 == pytest.approx(1 / 3, abs=0.07) for count in shares.values())
+    assert Agent("x", RATES).choose().probability == pytest.approx(1 / 3)
+
+
+def test_among_passes_over_unknown_names_but_needs_one_arm():
+    agent = Agent("x", RATES)
+    assert {agent.choose(among={"a", "new"}).arm for _ in range(50)} == {"a"}
+    for among in ([], ["new"], "ab"):
+        with pytest.raises(brigand.InputError, match="among"):
+            agent.choose(among)
+
+
+def test_ever_new_among_lists_keep_it_learning_in_bounded_memory():
+    names = [f"arm-{number}" for number in range(40)]
+    agent, rng, chosen = Agent("x", names, seed=1), random.Random(1), []
+    for _ in range(3000):
+        decision = agent.choose(["arm-0", *rng.sample(names[1:], 4)])
+        agent.reward(decision, rng.random() < (0.9 if decision.arm == "arm-0" else 0.3))
+        chosen.append(decision.arm)
+    assert chosen[2000:].count("arm-0") > 900
+    assert len(agent._desk.cards_among) <= 1024
+
+
+def test_min_share_is_kept():
+    assert min(Counter(play(Agent("x", RATES, min_share=0.1, seed=1), 30_000)[10_000:]).values()) > 1800
+
+
+@pytest.mark.parametrize("bad", [math.nan, None, 1.01, -1, math.inf, "1", np.array([1, 0]), 1j])
+@pytest.mark.parametrize("by_token", [False, True])
+def test_a_bad_reward_raises_and_changes_nothing(bad, by_token):
+    agent = Agent("x", RATES)
+    decision = agent.choose()
+    handle = decision.token if by_token else decision
+    with pytest.raises(brigand.BrigandError, match="a number from 0 to 1"):
+        agent.reward(handle, bad)
+    agent.reward(handle, np.float32(1))
+    assert agent.status().refused == {}
+
+
+@pytest.mark.parametrize("first", ["decision", "token", "pickled", "copied"])
+@pytest.mark.parametrize("second", ["decision", "token", "pickled"])
+def test_a_second_reward_counts_once(first, second):
+    agent = Agent("x", RATES)
+    decision = agent.choose()
+    ways = {
+        "decision": lambda: decision,
+        "token": lambda: decision.token,
+        "pickled": lambda: pickle.loads(pickle.dumps(decision)),
+        "copied": lambda: copy.copy(decision),
+    }
+    for way in (first, second):
+        agent.reward(ways[way](), 1)
+    assert agent.status().refused == {"duplicate": 1}
+
+
+def test_a_forged_or_malformed_token_is_counted():
+    agent = Agent("ünï/code", RATES)
+    token = agent.choose().token
+    assert re.fullmatch(r"[\w-]+", token, re.ASCII)
+    altered = [
+        token[:place] + ("A" if token[place] != "A" else "B") + token[place + 1 :] for place in range(len(token))
+    ]
+    junk = [
+        *altered,
+        "",
+        "é",
+        "\ud800",
+        token[:-1],
+        token + "=",
+        "x" * 10**6,
+        None,
+        7,
+        Agent("x", RATES).choose().token,
+    ]
+    for text in junk:
+        agent.reward(text, 1)
+    agent.reward(token, 1)
+    assert agent.status().refused == {"invalid": len(junk)}
+
+
+def test_with_a_window_silence_counts_as_zero_and_late_clicks_expire(clock):
+    agent, rng, chosen = Agent("x", RATES, reward_window=60, seed=1), random.Random(1), []
+    for _ in range(8000):
+        clock[0] += 0.5
+        decision = agent.choose()
+        chosen.append(decision.arm)
+        if rng.random() < {"a": 0.02, "b": 0.1, "c": 0.03}[decision.arm]:
+            agent.reward(decision.token, 1)
+    assert chosen[4000:].count("b") > 3500
+    late = [agent.choose(), agent.choose().token]
+    clock[0] += 61
+    for handle in late:
+        agent.reward(handle, 1)
+    assert agent.status().refused == {"expired": 2}
+
+
+def test_clicks_alone_without_a_window_are_pointed_out():
+    agent = Agent("x", RATES, seed=1)
+    with pytest.warns(UserWarning, match="reward_window"):  # noqa: PT031
+        for number in range(500):
+            decision = agent.choose()
+            if number % 10 == 0:
+                agent.reward(decision, 1)
+    assert "Only successes" in agent.status().problem
+
+
+def test_threads_and_tasks_rewarding_the_same_decisions_count_each_once():
+    agent = Agent("x", RATES)
+    decisions = [agent.choose() for _ in range(5000)]
+
+    async def reward_all():
+        for decision in decisions:
+            agent.reward(decision, 0)
+
+    threads = [threading.Thread(target=asyncio.run, args=(reward_all(),)) for _ in range(4)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert agent.status().refused == {"duplicate": 15_000}
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"arms": []}, "1 to"),
+        ({"arms": None}, "1 to"),
+        ({"arms": "abc"}, "list of names"),
+        ({"arms": [1, 2]}, "list of names"),
+        ({"arms": ["a", "a"]}, "listed 2 times"),
+        ({"arms": ["a"], "goal": "most"}, "maximize"),
+        ({"arms": ["a", "b"], "min_share": 0.6}, "min_share"),
+        ({"arms": ["a"], "reward_window": 5, "reward_range": (1, 5)}, "include 0"),
+        ({"arms": ["a"], "server": "http://example"}, "join URL"),
+    ],
+)
+def test_bad_arguments_are_named(options, message):
+    with pytest.raises(brigand.InputError, match=message):
+        Agent("x", **options)

@@ -1,0 +1,104 @@
+"""Evidence, posteriors and quadrature against slow, plain computations."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import stats
+
+from brigand.common.allocation import apportion
+from brigand.common.evidence import Evidence
+from brigand.common.levelling import levelled
+from brigand.common.posteriors import Beta, Student
+from brigand.common.quadrature import chance_within, chances_of_best, expected_losses
+from brigand.common.rewards import Bounded, Gaussian
+from brigand.common.shrinkage import fitted_priors
+
+CLICKS = Bounded(0, 1, minimize=False)
+
+
+def binomial(pulls, wins):
+    pulls, wins = np.array(pulls, float), np.array(wins, float)
+    return Evidence(pulls, wins, wins * (pulls - wins) / np.maximum(pulls, 1))
+
+
+@given(st.lists(st.tuples(st.integers(0, 2), st.floats(-5, 5)), max_size=30), st.integers(0, 30))
+def test_pooling_in_parts_keeps_the_variance_of_rewards_near_a_billion(pulls, cut):
+    arms, noise = np.array([arm for arm, _ in pulls], int), np.array([value for _, value in pulls])
+    first, second = (Evidence.of_rewards(arms[part], 1e9 + noise[part], 3) for part in (slice(cut), slice(cut, None)))
+    pooled = first + second
+    for arm in set(arms):
+        own = noise[arms == arm]
+        assert pooled.pulls[arm] == len(own)
+        assert pooled.m2[arm] == pytest.approx(own.var() * len(own), abs=1e-3)
+
+
+BELIEFS = {
+    "untried": Beta(np.ones(3), np.ones(3)),
+    "few pulls": Beta(np.array([1.0, 2, 5]), np.array([2.0, 1, 4])),
+    "one narrow among wide": Beta(np.array([6e5, 3, 1, 50]), np.array([4e5, 3, 4, 40])),
+    "rare": Beta(np.array([1.0, 40, 4, 3000]), np.array([300.0, 1e4, 2000, 7e5])),
+    "nearly certain": Beta(np.array([300.0, 1e4, 2000]), np.array([1.0, 40, 4])),
+    "a billion pulls": Beta(np.array([5e8, 5e8 + 3e4]), np.array([5e8, 5e8 - 3e4])),
+    "many": Beta(np.r_[900, np.arange(300) % 7 + 1.0], np.r_[100, np.arange(300) % 5 + 4.0]),
+    "heavy tails": Student(1e9 + np.array([0, 0.5, -3]), np.array([0.01, 1, 2]), np.array([999.0, 4, 5]), np.ones(3)),
+}
+
+
+@pytest.mark.parametrize("posterior", BELIEFS.values(), ids=BELIEFS)
+def test_quadrature_agrees_with_sampling(posterior):
+    rng, arms = np.random.default_rng(0), len(posterior.mean)
+    draws = 4_000_000 // max(arms, 20)
+    samples = posterior[np.tile(np.arange(arms), draws)].sample(rng).reshape(draws, arms)
+    sampled = np.bincount(samples.argmax(axis=1), minlength=arms) / draws
+    assert chances_of_best(posterior) == pytest.approx(sampled, abs=0.015)
+    assert chances_of_best(posterior, 128) == pytest.approx(sampled, abs=0.01)
+    shortfall = samples.max(axis=1, keepdims=True) - samples
+    assert expected_losses(posterior) == pytest.approx(shortfall.mean(axis=0), rel=0.05)
+    leader = int(posterior.mean.argmax())
+    tolerance = shortfall[:, leader].mean()
+    within = (shortfall[:, leader] <= tolerance).mean()
+    assert chance_within(posterior, leader, tolerance) == pytest.approx(within, abs=0.015)
+
+
+@given(
+    st.lists(st.floats(0, 1), min_size=1, max_size=20).filter(lambda weights: sum(weights) > 1e-9),
+    st.integers(0, 10**9),
+)
+def test_apportioning_is_exact(weights, pulls):
+    shares = np.array(weights) / sum(weights)
+    counts = apportion(shares, pulls, np.random.default_rng(0))
+    assert counts.sum() == pulls
+    assert (np.abs(counts - shares * pulls) <= 1.001).all()
+    assert (counts[shares == 0] == 0).all()
+
+
+def test_bounded_rewards_are_rescaled_and_turned_for_the_goal():
+    # Ten pulls on 1..5 that sum to 40 are 7.5 successes.
+    posterior = Bounded(1, 5, minimize=True).posterior(Evidence(np.array([10.0]), np.array([40.0]), np.zeros(1)))
+    assert (posterior.alpha[0], posterior.beta[0]) == (3.5, 8.5)
+
+
+def test_a_gaussian_interval_is_students():
+    rewards = np.random.default_rng(0).normal(3, 2, 400)
+    posterior = Gaussian(minimize=False).posterior(Evidence.of_rewards(np.zeros(400, int), rewards, 1))
+    expected = stats.t.interval(0.95, 399, rewards.mean(), stats.sem(rewards))
+    assert (posterior.quantile(0.025)[0], posterior.quantile(0.975)[0]) == pytest.approx(expected, abs=1e-3)
+
+
+def test_the_fitted_prior_recovers_the_spread_of_the_arms():
+    rng = np.random.default_rng(0)
+    priors = fitted_priors(CLICKS, binomial([40] * 3000, rng.binomial(40, rng.beta(30, 70, 3000))))
+    assert priors.mean[0] == pytest.approx(0.3, abs=0.005)
+    assert priors.variance[0] == pytest.approx(0.3 * 0.7 / 101, rel=0.25)
+
+
+@pytest.mark.parametrize("model", [CLICKS, Gaussian(minimize=False)])
+def test_levelling_undoes_simpsons_paradox(model):
+    # Equal arms: 10% by day, 5% by night. The first had the day's traffic and the second the night's.
+    day, night = binomial([90_000, 10_000], [9000, 1000]), binomial([10_000, 90_000], [500, 4500])
+    assert (day + night).means.tolist() == [0.095, 0.055]
+    compared = levelled(model, [day, night])
+    assert compared.means == pytest.approx([0.075, 0.075], abs=2e-4)
+    # Each stretch is worth 90,000 × 10,000 / 100,000 pulls to the comparison, and two arms of n pulls are worth n / 2.
+    assert 1 / (1 / compared.pulls).sum() == pytest.approx(18_000, rel=0.1)
