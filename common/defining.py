@@ -11,6 +11,7 @@ from brigand.common.errors import InputError
 from brigand.common.spec import Spec, terms_of
 from brigand.common.tables import ArmsTable, read_arms
 from brigand.proto.experiment_pb2 import Column, Definition
+from brigand.proto.families_pb2 import Hyperparameters
 
 
 def demo_table() -> ArmsTable:
@@ -75,6 +76,20 @@ def check_min_share(min_share: float, arms: int) -> None:
         raise InputError(f"with {arms} arms, min_share must be from 0 to {1 / arms:.3g}, not {min_share:g}")
 
 
+def check_hyperparameters(given: Hyperparameters, reward: str, arms: int) -> None:
+    """Whether values that are sound in themselves suit an experiment."""
+    if given.sigma and reward != "gaussian":
+        raise InputError(
+            "sigma, sigma_0 and sigma_q are for gaussian rewards; bounded ones take phi_beta and candi_means"
+        )
+    if given.phi_beta and reward != "bounded":
+        raise InputError(
+            "phi_beta and candi_means are for bounded rewards; gaussian ones take sigma, sigma_0 and sigma_q"
+        )
+    if {len(candidate.means) for candidate in given.candi_means} not in (set(), {1}, {arms}):
+        raise InputError(f"candi_means must all be single means, or all be lists of one for each of the {arms} arms")
+
+
 def check(definition: Definition) -> None:
     """Raise InputError unless this definition, whose settings are complete, can be played."""
     arms, settings = definition.arms, definition.settings
@@ -85,6 +100,9 @@ def check(definition: Definition) -> None:
     if settings.agents * settings.horizon > 1000 * limits.MAX_HORIZON:
         raise InputError(f"agents × horizon must be at most {1000 * limits.MAX_HORIZON:,}")
     check_min_share(settings.min_share, len(arms))
+    if settings.family:
+        check_name(settings.family)
+        check_hyperparameters(settings.hyperparameters, settings.reward, len(arms))
     model = reward_model(settings)
     for arm, mean in zip(arms, definition.means, strict=False):
         if not model.low <= mean <= model.high:

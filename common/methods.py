@@ -1,11 +1,12 @@
 """The calls that a server offers, with their message types and who may make them. Both ends work from this table."""
 
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from google.protobuf.message import Message
 
 from brigand.proto import control_pb2 as control
+from brigand.proto import families_pb2 as families
 from brigand.proto import live_pb2 as live
 from brigand.proto import rounds_pb2 as rounds
 from brigand.proto.experiment_pb2 import Definition, Empty
@@ -44,3 +45,12 @@ LIST = Method("Experiments/List", control.ListRequest, control.Listing)
 STOP = Method("Admin/Stop", control.StopRequest, Empty, admin_only=True)
 DELETE = Method("Admin/Delete", control.DeleteRequest, Empty, admin_only=True)
 CHANGE_ARMS = Method("Admin/ChangeArms", control.ArmsChange, Empty, admin_only=True)
+
+# An experiment's creation waits for this one, and would rather start from the flat prior than wait long.
+ASK = Method("Families/Ask", families.PriorRequest, families.Prior, deadline_s=15)
+GIVE = Method("Families/Give", families.Delivery, families.Receipt)
+LIST_FAMILIES = Method("Families/List", families.FamilyQuery, families.FamilyListing)
+SHOW_FAMILY = Method("Families/Show", families.FamilyQuery, families.Lesson)
+IMPORT = Method("Families/Import", families.History, families.Receipt, admin_only=True)
+FORGET = Method("Families/Forget", families.FamilyQuery, families.Receipt, admin_only=True)
+FAMILIES: tuple[Method[Any, Any], ...] = (ASK, GIVE, LIST_FAMILIES, SHOW_FAMILY, IMPORT, FORGET)

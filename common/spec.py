@@ -14,6 +14,7 @@ from brigand.common import limits
 from brigand.common.errors import InputError
 from brigand.common.tables import read_text
 from brigand.proto.experiment_pb2 import Settings
+from brigand.proto.families_pb2 import Hyperparameters
 
 Algorithm = Literal["elimination", "paper", "paper-literal", "pooled", "central", "independent", "demab"]
 BASELINES = ("central", "independent", "demab")
@@ -31,10 +32,51 @@ def comma_separated(value: Any) -> Any:
     return [part.strip() for part in value.split(",")] if isinstance(value, str) else value
 
 
-class Terms(BaseModel):
-    """The options that a server holds for an experiment."""
+def _as_lists(value: Any) -> Any:
+    """A candidate that is one number holds for every arm."""
+    return [[each] if isinstance(each, float) else each for each in value] if isinstance(value, list) else value
+
+
+Share = Annotated[float, Field(gt=0, lt=1)]
+Candidates = Annotated[list[Annotated[list[Share], Field(min_length=1)]], Field(min_length=1, max_length=1_000)]
+
+
+class FamilyModel(BaseModel):
+    """Explicit values for a family's model, named as on the Meta-TS page. Those left out are learned."""
 
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, defer_build=True)
+
+    method: Literal["ada-ts", "meta-ts"] | None = None
+    sigma: float | None = Field(None, ge=1e-50, le=1e50)
+    sigma_0: float | None = Field(None, ge=1e-50, le=1e50)
+    sigma_q: float | None = Field(None, ge=1e-50, le=1e50)
+    phi_beta: float | None = Field(None, ge=1e-12, le=1e50)
+    candi_means: Annotated[Candidates | None, BeforeValidator(_as_lists)] = None
+    Q: list[Annotated[float, Field(ge=0, le=1e100)]] | None = None
+
+    @model_validator(mode="after")
+    def _whole(self) -> Self:
+        if len({self.sigma is None, self.sigma_0 is None, self.sigma_q is None}) > 1:
+            raise ValueError("give sigma, sigma_0 and sigma_q together, or none of them")
+        if (self.phi_beta is None) != (self.candi_means is None):
+            raise ValueError("give phi_beta and candi_means together, or neither")
+        if self.Q is not None and (len(self.Q) != len(self.candi_means or ()) or not any(self.Q)):
+            raise ValueError("Q must have one weight for each of candi_means, not all of them 0")
+        return self
+
+    @classmethod
+    def options_in(cls, sent: Hyperparameters) -> dict[str, Any]:
+        lists = {"candi_means": [each.means[:] for each in sent.candi_means], "Q": sent.Q[:]}
+        return {field.name: lists.get(field.name, value) for field, value in sent.ListFields()}
+
+    def hyperparameters(self) -> Hyperparameters | None:
+        said = self.model_dump(include=set(FamilyModel.model_fields), exclude_none=True)
+        candidates = [Hyperparameters.Candidate(means=means) for means in self.candi_means or ()]
+        return Hyperparameters(**said | {"candi_means": candidates}) if said else None
+
+
+class Terms(FamilyModel):
+    """The options that a server holds for an experiment."""
 
     algorithm: Algorithm | None = None
     reward: Literal["bounded", "gaussian"] | None = None
@@ -74,6 +116,9 @@ class Terms(BaseModel):
             f"budget, stop_at, tolerance and live traffic need the pooled algorithm, not {self.algorithm}": (
                 pooled and self.algorithm not in (None, "pooled")
             ),
+            "method and the other hyperparameters are for a family: give one": (
+                not self.family and self.hyperparameters() is not None
+            ),
             "a rule is for elimination, not for the pooled algorithm": self.rule and pooled,
             "reward_window and min_share are for live traffic, which has no agents, horizon or budget": (
                 for_traffic and not self.live
@@ -90,7 +135,8 @@ class Terms(BaseModel):
 
     def given(self) -> Settings:
         """Only what the user said, and the plain defaults."""
-        return Settings(**self.model_dump(include=set(Terms.model_fields), exclude_none=True))
+        plain = self.model_dump(include=Terms.model_fields.keys() - FamilyModel.model_fields.keys(), exclude_none=True)
+        return Settings(**plain, hyperparameters=self.hyperparameters())
 
     def completed(self, *, real: bool, has_sds: bool = False) -> Settings:
         """With every default filled in."""
@@ -122,7 +168,7 @@ class Spec(Terms):
     ray: str | None = None
 
 
-Model = TypeVar("Model", bound=Terms)
+Model = TypeVar("Model", bound=FamilyModel)
 
 
 def validated(model: type[Model], options: Mapping[str, Any], origins: Mapping[str, str] | None = None) -> Model:
@@ -145,7 +191,8 @@ def validated(model: type[Model], options: Mapping[str, Any], origins: Mapping[s
 
 def terms_of(settings: Settings) -> Terms:
     """Check settings that came over the wire."""
-    fields = {field.name: value for field, value in settings.ListFields()}
+    fields = {field.name: value for field, value in settings.ListFields() if field.name != "hyperparameters"}
+    fields |= FamilyModel.options_in(settings.hyperparameters)
     return validated(Terms, fields | {"reward_range": tuple(settings.reward_range) or None})
 
 

@@ -24,15 +24,39 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1c\x62rigand/proto/families.proto\x12\nbrigand.v1\"\x11\n\x0fHyperparameters\"7\n\x05Prior\x12\r\n\x05means\x18\x01 \x03(\x01\x12\x11\n\tvariances\x18\x02 \x03(\x01\x12\x0c\n\x04note\x18\x03 \x01(\tb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1c\x62rigand/proto/families.proto\x12\nbrigand.v1\"\x9a\x02\n\x0fHyperparameters\x12\x13\n\x06method\x18\x01 \x01(\tH\x00\x88\x01\x01\x12\x12\n\x05sigma\x18\x02 \x01(\x01H\x01\x88\x01\x01\x12\x14\n\x07sigma_0\x18\x03 \x01(\x01H\x02\x88\x01\x01\x12\x14\n\x07sigma_q\x18\x04 \x01(\x01H\x03\x88\x01\x01\x12\x15\n\x08phi_beta\x18\x05 \x01(\x01H\x04\x88\x01\x01\x12:\n\x0b\x63\x61ndi_means\x18\x06 \x03(\x0b\x32%.brigand.v1.Hyperparameters.Candidate\x12\t\n\x01Q\x18\x07 \x03(\x01\x1a\x1a\n\tCandidate\x12\r\n\x05means\x18\x01 \x03(\x01\x42\t\n\x07_methodB\x08\n\x06_sigmaB\n\n\x08_sigma_0B\n\n\x08_sigma_qB\x0b\n\t_phi_beta\"\xa2\x01\n\x05Prior\x12\r\n\x05means\x18\x01 \x03(\x01\x12\x11\n\tvariances\x18\x02 \x03(\x01\x12\x0c\n\x04note\x18\x03 \x01(\t\x12$\n\x07profile\x18\x04 \x01(\x0b\x32\x13.brigand.v1.Profile\x12\r\n\x05noise\x18\x05 \x01(\x01\x12\x13\n\x0bnoise_pulls\x18\x06 \x01(\x01\x12\r\n\x05\x65poch\x18\x07 \x01(\r\x12\x10\n\x08\x61sked_at\x18\x08 \x01(\x01\"o\n\x07Profile\x12\r\n\x05level\x18\x01 \x01(\x01\x12\x16\n\x0elevel_variance\x18\x02 \x01(\x01\x12\x0f\n\x07offsets\x18\x03 \x03(\x01\x12\x11\n\tvariances\x18\x04 \x03(\x01\x12\x19\n\x11newcomer_variance\x18\x05 \x01(\x01\"\x93\x01\n\x0cPriorRequest\x12\x0e\n\x06\x66\x61mily\x18\x01 \x01(\t\x12\x0e\n\x06reward\x18\x02 \x01(\t\x12\x11\n\tsimulated\x18\x03 \x01(\x08\x12\x0c\n\x04\x61rms\x18\x04 \x03(\t\x12\x34\n\x0fhyperparameters\x18\x05 \x01(\x0b\x32\x1b.brigand.v1.Hyperparameters\x12\x0c\n\x04seed\x18\x06 \x01(\x04\"B\n\x04Task\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\x04\x12\x0c\n\x04\x61rms\x18\x03 \x03(\t\x12\r\n\x05table\x18\x04 \x01(\x0c\"y\n\x08\x44\x65livery\x12\x0e\n\x06\x66\x61mily\x18\x01 \x01(\t\x12\x0e\n\x06reward\x18\x02 \x01(\t\x12\x11\n\tsimulated\x18\x03 \x01(\x08\x12\x1e\n\x04task\x18\x04 \x01(\x0b\x32\x10.brigand.v1.Task\x12\r\n\x05\x65poch\x18\x05 \x01(\r\x12\x0b\n\x03\x61ge\x18\x06 \x01(\x01\":\n\x07History\x12\x0e\n\x06\x66\x61mily\x18\x01 \x01(\t\x12\x1f\n\x05tasks\x18\x02 \x03(\x0b\x32\x10.brigand.v1.Task\"=\n\x07Receipt\x12\r\n\x05\x61\x64\x64\x65\x64\x18\x01 \x01(\r\x12\x10\n\x08replaced\x18\x02 \x01(\r\x12\x11\n\tunchanged\x18\x03 \x01(\r\"C\n\x0b\x46\x61milyQuery\x12\x0e\n\x06\x66\x61mily\x18\x01 \x01(\t\x12\x16\n\tsimulated\x18\x02 \x01(\x08H\x00\x88\x01\x01\x42\x0c\n\n_simulated\"g\n\x06\x46\x61mily\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06reward\x18\x02 \x01(\t\x12\x0c\n\x04\x61rms\x18\x03 \x01(\x04\x12\x0c\n\x04real\x18\x04 \x01(\x04\x12\x11\n\tsimulated\x18\x05 \x01(\x04\x12\x10\n\x08imported\x18\x06 \x01(\x04\"5\n\rFamilyListing\x12$\n\x08\x66\x61milies\x18\x01 \x03(\x0b\x32\x12.brigand.v1.Family\"o\n\x06Lesson\x12\"\n\x06\x66\x61mily\x18\x01 \x01(\x0b\x32\x12.brigand.v1.Family\x12\x11\n\tsimulated\x18\x02 \x01(\x08\x12\x0c\n\x04\x61rms\x18\x03 \x03(\t\x12 \n\x05prior\x18\x04 \x01(\x0b\x32\x11.brigand.v1.Prior2\xce\x02\n\x08\x46\x61milies\x12\x32\n\x03\x41sk\x12\x18.brigand.v1.PriorRequest\x1a\x11.brigand.v1.Prior\x12\x31\n\x04Give\x12\x14.brigand.v1.Delivery\x1a\x13.brigand.v1.Receipt\x12:\n\x04List\x12\x17.brigand.v1.FamilyQuery\x1a\x19.brigand.v1.FamilyListing\x12\x33\n\x04Show\x12\x17.brigand.v1.FamilyQuery\x1a\x12.brigand.v1.Lesson\x12\x32\n\x06Import\x12\x13.brigand.v1.History\x1a\x13.brigand.v1.Receipt\x12\x36\n\x06\x46orget\x12\x17.brigand.v1.FamilyQuery\x1a\x13.brigand.v1.Receiptb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'brigand.proto.families_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_HYPERPARAMETERS']._serialized_start=44
-  _globals['_HYPERPARAMETERS']._serialized_end=61
-  _globals['_PRIOR']._serialized_start=63
-  _globals['_PRIOR']._serialized_end=118
+  _globals['_HYPERPARAMETERS']._serialized_start=45
+  _globals['_HYPERPARAMETERS']._serialized_end=327
+  _globals['_HYPERPARAMETERS_CANDIDATE']._serialized_start=243
+  _globals['_HYPERPARAMETERS_CANDIDATE']._serialized_end=269
+  _globals['_PRIOR']._serialized_start=330
+  _globals['_PRIOR']._serialized_end=492
+  _globals['_PROFILE']._serialized_start=494
+  _globals['_PROFILE']._serialized_end=605
+  _globals['_PRIORREQUEST']._serialized_start=608
+  _globals['_PRIORREQUEST']._serialized_end=755
+  _globals['_TASK']._serialized_start=757
+  _globals['_TASK']._serialized_end=823
+  _globals['_DELIVERY']._serialized_start=825
+  _globals['_DELIVERY']._serialized_end=946
+  _globals['_HISTORY']._serialized_start=948
+  _globals['_HISTORY']._serialized_end=1006
+  _globals['_RECEIPT']._serialized_start=1008
+  _globals['_RECEIPT']._serialized_end=1069
+  _globals['_FAMILYQUERY']._serialized_start=1071
+  _globals['_FAMILYQUERY']._serialized_end=1138
+  _globals['_FAMILY']._serialized_start=1140
+  _globals['_FAMILY']._serialized_end=1243
+  _globals['_FAMILYLISTING']._serialized_start=1245
+  _globals['_FAMILYLISTING']._serialized_end=1298
+  _globals['_LESSON']._serialized_start=1300
+  _globals['_LESSON']._serialized_end=1411
+  _globals['_FAMILIES']._serialized_start=1414
+  _globals['_FAMILIES']._serialized_end=1748
 # @@protoc_insertion_point(module_scope)

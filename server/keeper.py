@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from brigand.common.errors import UnavailableError
 from brigand.server.coordinator import Coordinator
 from brigand.server.registry import Registry
-from brigand.server.store import Store
+from brigand.server.store import Debt, Store
 
 log = logging.getLogger(__name__)
 
@@ -59,6 +59,12 @@ class Keeper:
         self.registry.delete(coordinator)
         self.changed(coordinator)
         await self._join(self._in_next)
+
+    def debts(self, family: str | None) -> list[Debt]:
+        return self._store.debts(family)
+
+    async def settle(self, debt: Debt) -> None:
+        await asyncio.get_running_loop().run_in_executor(self._writer, self._store.settle, debt)
 
     async def _join(self, commit: list[asyncio.Future[None]]) -> None:
         commit.append(call := asyncio.get_running_loop().create_future())

@@ -9,6 +9,7 @@ from brigand.proto.control_pb2 import Listing
 from brigand.proto.experiment_pb2 import Definition
 from brigand.server.coordinator import Coordinator, Records
 from brigand.server.elimination import EliminationCoordinator
+from brigand.server.families.deliveries import creditor, delivery_of
 from brigand.server.live import LiveCoordinator
 from brigand.server.pooled import PooledCoordinator
 from brigand.server.rounds import RoundsCoordinator
@@ -102,7 +103,9 @@ class Registry:
         self._release(coordinator)
         self._touched.pop(uid, None)
         self._deleted.add(uid)
-        self._deletions.append(Change(uid, None))
+        family = creditor(coordinator)
+        bequest = delivery_of(coordinator).SerializeToString() if family else b""
+        self._deletions.append(Change(uid, None, creditor=family, bequest=bequest))
         self._count -= 1
 
     def _release(self, coordinator: Coordinator) -> None:
@@ -121,7 +124,9 @@ class Registry:
     def take_changes(self) -> list[Change]:
         changes, self._deletions = self._deletions, []
         touched, self._touched = self._touched, {}
-        return changes + [Change(uid, _entry(changed), changed.take_changes()) for uid, changed in touched.items()]
+        return changes + [
+            Change(uid, _entry(changed), changed.take_changes(), creditor(changed)) for uid, changed in touched.items()
+        ]
 
     def committed(self, changes: list[Change]) -> None:
         self._deleted -= {change.uid for change in changes if change.entry is None}

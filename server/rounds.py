@@ -118,7 +118,8 @@ class RoundsCoordinator(Coordinator):
         if len(self.roster) >= self.settings.agents or self.run.stopping:
             return None
         if request.real and not self.real and self.priors.initial:
-            self.definition.prior.CopyFrom(Prior(note="The prior is flat: the family's was for simulated rewards."))
+            prior, note = self.definition.prior, "The prior is flat: the family's was for simulated rewards."
+            prior.CopyFrom(Prior(note=note, epoch=prior.epoch, asked_at=prior.asked_at))
             self.priors = Priors(self.definition)
             self.changed.add("definition")
         self.run.real, self._last_join = request.real, now

@@ -1,8 +1,8 @@
 """Experiments on disk: SQLite, holding each as a few named records that only its coordinator understands."""
 
 import sqlite3
-from collections.abc import Sequence
-from contextlib import closing
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -20,6 +20,8 @@ MIGRATIONS = [
         experiment INTEGER NOT NULL REFERENCES experiments ON DELETE CASCADE, key TEXT NOT NULL, value BLOB NOT NULL,
         PRIMARY KEY (experiment, key)
     );
+    CREATE TABLE debts (uid TEXT PRIMARY KEY, family TEXT NOT NULL, mark INTEGER NOT NULL, bequest BLOB NOT NULL);
+    CREATE INDEX debts_by_family ON debts (family);
     """
 ]
 
@@ -57,6 +59,19 @@ class Change:
     # None deletes the experiment.
     entry: Listing.Entry | None
     records: dict[str, bytes | None] = field(default_factory=dict)
+    # The family that is now owed its evidence, if any; and that evidence, if the experiment is being deleted.
+    creditor: str = ""
+    bequest: bytes = b""
+
+
+@dataclass(frozen=True)
+class Debt:
+    """An experiment whose latest evidence its family may not have."""
+
+    uid: int
+    # Grows with each commit, so that what arrived during a delivery stays owed.
+    mark: int
+    bequest: bytes
 
 
 class Store:
@@ -68,15 +83,30 @@ class Store:
 
     def write(self, changes: Sequence[Change]) -> None:
         """All or nothing."""
+        with self._transaction():
+            for change in changes:
+                self._apply(change)
+
+    def settle(self, debt: Debt) -> None:
+        """On the thread of `write`."""
+        with self._transaction():
+            self._writer.execute("DELETE FROM debts WHERE uid = ? AND mark = ?", (f"{debt.uid:x}", debt.mark))
+
+    @contextmanager
+    def _transaction(self) -> Iterator[None]:
         try:
             with self._writer:
-                for change in changes:
-                    self._apply(change)
+                yield
         except sqlite3.Error as error:
             raise UnavailableError(f"the server cannot store anything: {error}") from None
 
     def _apply(self, change: Change) -> None:
         writer, entry, uid = self._writer, change.entry, f"{change.uid:x}"
+        if change.creditor:
+            writer.execute(
+                "INSERT INTO debts VALUES (?, ?, 0, ?) ON CONFLICT DO UPDATE SET mark = mark + 1, bequest = ?3",
+                (uid, change.creditor, change.bequest),
+            )
         if entry is None:
             writer.execute("DELETE FROM experiments WHERE uid = ?", (uid,))
             return
@@ -107,6 +137,12 @@ class Store:
         for name, algorithm, state, arms, pulls in self._reader.execute(query, (after, limit)):
             listing.entries.add(name=name, algorithm=algorithm, state=state, arms=arms, pulls=pulls)
         return listing
+
+    def debts(self, family: str | None = None) -> list[Debt]:
+        """Oldest first."""
+        where, values = ("WHERE family = ?", [family]) if family else ("", [])
+        rows = self._reader.execute(f"SELECT uid, mark, bequest FROM debts {where} ORDER BY rowid", values)
+        return [Debt(int(uid, 16), mark, bequest) for uid, mark, bequest in rows]
 
     def count(self) -> int:
         return int(self._reader.execute("SELECT count(*) FROM experiments").fetchone()[0])

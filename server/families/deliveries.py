@@ -1,0 +1,51 @@
+"""What an experiment says to its family: the request for a prior, and the evidence that it gives back."""
+
+import numpy as np
+
+from brigand.common.rewards import Bounded
+from brigand.common.wire import pack_rows
+from brigand.proto.experiment_pb2 import Definition
+from brigand.proto.families_pb2 import Delivery, PriorRequest, Task
+from brigand.server.coordinator import Coordinator
+from brigand.server.live import LiveCoordinator
+
+
+def request_for(definition: Definition) -> PriorRequest:
+    settings = definition.settings
+    return PriorRequest(
+        family=settings.family,
+        reward=settings.reward,
+        simulated=bool(definition.means) and not settings.live,
+        arms=definition.arms,
+        hyperparameters=settings.hyperparameters,
+        seed=settings.seed,
+    )
+
+
+def delivery_of(coordinator: Coordinator) -> Delivery:
+    """Its evidence so far. Its `age` is as of time 0: whoever sends it adds the time of sending."""
+    definition, model, evidence = coordinator.definition, coordinator.model, coordinator.comparable()
+    version, rows = coordinator.pulls, evidence.rows
+    if isinstance(coordinator, LiveCoordinator):
+        # Under a reward window a click is news, though it adds no pull.
+        version += int(coordinator.timeline.total().rewards.pulls.sum())
+    if isinstance(model, Bounded):
+        rows = evidence.pulls, model.successes(evidence), np.zeros(len(evidence))
+    return Delivery(
+        family=definition.settings.family,
+        reward=definition.settings.reward,
+        simulated=not coordinator.real,
+        task=Task(
+            name=f"{definition.uid:x}", version=min(version, 2**63 - 1), arms=definition.arms, table=pack_rows(rows)
+        ),
+        epoch=definition.prior.epoch,
+        age=-definition.prior.asked_at,
+    )
+
+
+def creditor(coordinator: Coordinator) -> str:
+    """The family that is owed its evidence. Empty if it has no family, or no evidence that can be believed."""
+    if not coordinator.settings.family or not coordinator.pulls:
+        return ""
+    misreported = isinstance(coordinator, LiveCoordinator) and coordinator.timeline.only_successes()
+    return "" if misreported else coordinator.settings.family
