@@ -41,14 +41,24 @@ def server(
     insecure: Annotated[bool, typer.Option("--insecure", help="No TLS and no secrets.")] = False,
     rule: Annotated[list[str] | None, typer.Option(metavar="MODULE:CLASS", help="Allow this rule.")] = None,
     priors: Annotated[str | None, typer.Option(metavar="URL", help="Use a separate prior service.")] = None,
+    pages: Annotated[
+        str | None,
+        typer.Option(metavar="HOST:PORT", help="For the pages and /metrics. Default: the host of --listen, port 7071."),
+    ] = None,
+    advertise_pages: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="The address in page.url.")] = None,
 ) -> None:
-    """Coordinate experiments. Writes DIR/agent.url and DIR/admin.url."""
+    """Coordinate experiments. Writes DIR/agent.url, DIR/admin.url and DIR/page.url."""
+    from brigand.cli.progress import pages_line
+
     logging.getLogger("brigand").setLevel(logging.INFO)
     signalled = threading.Event()
     for ending in (signal.SIGTERM, signal.SIGINT):
         signal.signal(ending, lambda *_: signalled.set())
-    with brigand.Server(data, listen, advertise, certificate, key, insecure, rule or (), priors) as running:
+    with brigand.Server(
+        data, listen, advertise, certificate, key, insecure, rule or (), priors, pages or True, advertise_pages
+    ) as running:
         print(f"Serving at {running.address}. Join URLs: {data / 'agent.url'}, {data / 'admin.url'}")
+        print(pages_line(running))
         while not signalled.wait(0.2):
             pass
 
@@ -98,6 +108,20 @@ def status(
     printing.print_results(result, json=json)
     if wait and result.get("failure"):
         raise ExperimentError(result.failure)
+
+
+@app.command()
+def report(
+    name: Name,
+    out: Annotated[Path, typer.Option(metavar="DIR", help="The folder to write to.")],
+    server: ServerOption = None,
+) -> None:
+    """Write an experiment's page, as DIR/report.html, and its tables as CSV and JSON."""
+    from brigand.cli.progress import reporter
+
+    write = reporter(out)
+    with brigand.Client(server) as client:
+        write(client.status(name, details=True))
 
 
 @app.command()
@@ -154,7 +178,7 @@ def backup(data: Data, target: Annotated[Path, typer.Argument(metavar="NEW_DIR")
 
 @app.command()
 def rotate(data: Data) -> None:
-    """Replace a server's secrets, and write new join URLs."""
+    """Replace a server's secrets, and write new join URLs and a new page.url."""
     from brigand.server.identity import replace_secrets
 
     replace_secrets(data)

@@ -4,14 +4,14 @@ from typing import Any
 
 import typer
 
-from brigand.cli.options import AGENT, EXPERIMENT, FAULTS, SEARCH, Json, SpecArgument, with_options
+from brigand.cli.options import AGENT, EXPERIMENT, FAULTS, SEARCH, Json, Out, SpecArgument, with_options
 
 app = typer.Typer()
 
 
 @app.command()
 @with_options(*EXPERIMENT, *SEARCH, *AGENT, *FAULTS, "runs", "ray")
-def run(options: dict[str, Any], spec: SpecArgument = None, json: Json = False) -> None:
+def run(options: dict[str, Any], spec: SpecArgument = None, json: Json = False, out: Out = None) -> None:
     """Run a server and M agent processes here; with no arguments, a demo.
 
     --algorithm, --agents, --horizon, --budget and --delay-ms take lists, as in --agents 2,8,32.
@@ -19,14 +19,16 @@ def run(options: dict[str, Any], spec: SpecArgument = None, json: Json = False) 
     from brigand.cli import printing, progress
     from brigand.lab import launcher
 
+    report = progress.reporter(out)
     with progress.RunProgress(quiet=json) as observer:
         results = launcher.run(spec, observer=observer, **options)
     printing.print_results(results, json=json)
+    report(results)
 
 
 @app.command()
 @with_options(*EXPERIMENT, *SEARCH, "runs", "ray")
-def simulate(options: dict[str, Any], spec: SpecArgument = None, json: Json = False) -> None:
+def simulate(options: dict[str, Any], spec: SpecArgument = None, json: Json = False, out: Out = None) -> None:
     """Play the same protocol many times with no network.
 
     --algorithm, --agents, --horizon and --budget take lists, as in --algorithm elimination,pooled,central.
@@ -34,6 +36,8 @@ def simulate(options: dict[str, Any], spec: SpecArgument = None, json: Json = Fa
     from brigand.cli import printing, progress
     from brigand.lab import simulation
 
+    report = progress.reporter(out)
     with progress.bar("runs") as advance:
         results = simulation.simulate(spec, progress=advance, **options)
     printing.print_results(results, json=json)
+    report(results)

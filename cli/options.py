@@ -22,6 +22,7 @@ ServerOption = Annotated[
     typer.Option("--server", metavar="URL", help="A join URL, or a file that holds one. Default: $BRIGAND_SERVER."),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object a line, and nothing else.")]
+Out = Annotated[Path | None, typer.Option("--out", metavar="DIR", help="Write report.html and its tables here.")]
 Data = Annotated[Path, typer.Option("--data", metavar="DIR", help="The server's data folder.")]
 
 # Each option's placeholder and help.

@@ -3,7 +3,8 @@
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
@@ -11,6 +12,9 @@ from rich.progress import MofNCompleteColumn, Progress
 from brigand.cli.printing import plain
 from brigand.common.results import Result
 from brigand.proto.experiment_pb2 import Definition
+
+if TYPE_CHECKING:
+    from brigand.server.serving import Server
 
 # The pooled algorithm's hundred rounds differ little, so only some are shown.
 POOLED_ROUNDS_PER_LINE = 10
@@ -26,6 +30,25 @@ def bar(what: str) -> Iterator[Callable[[int, int], None]]:
         yield lambda done, total: progress.update(task, completed=done, total=total)
 
 
+def reporter(out: Path | None) -> Callable[[Result | list[Result]], None]:
+    """Checks the folder, if there is one, before the work begins; and gives the function that writes the report."""
+    if out is None:
+        return lambda _: None
+    from brigand.server.pages.report import prepare_folder, write_report
+
+    prepare_folder(out)
+    return lambda results: print(plain(f"Wrote {write_report(results, out)} and its tables."), file=sys.stderr)
+
+
+def pages_line(server: "Server") -> str:
+    """Never with the secret, since what is printed ends up in logs."""
+    from brigand.server.identity import PAGE_FILE
+
+    locked = str(server.page_url).startswith("https:")
+    hint = f" (the whole link, with its secret, is in {Path(server.data, PAGE_FILE)})" if locked else ""
+    return f"Live pages: {server.page_url}{hint}"
+
+
 class RunProgress(ExitStack):
     """A line for each round of a single experiment, or a bar for several."""
 
@@ -38,7 +61,9 @@ class RunProgress(ExitStack):
         if not self._quiet and not self._advance:
             print(plain(line), file=sys.stderr)
 
-    def serving(self, server: Any) -> None: ...
+    def serving(self, server: "Server") -> None:
+        if server.page_url:
+            print(plain(pages_line(server)), file=sys.stderr)
 
     def starting(self, definition: Definition, number: int, of: int) -> None:
         if of > 1:

@@ -15,10 +15,12 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 from brigand.common.channels import CERTIFICATE_NAME, fingerprint_of
 from brigand.common.errors import InputError
-from brigand.common.urls import ADMIN_PREFIX, JoinUrl, agent_secret, resolve, token_key
+from brigand.common.urls import ADMIN_PREFIX, JoinUrl, agent_secret, derived, resolve, token_key
 
 SECRETS_FILE, CERTIFICATE_FILE, KEY_FILE = "secrets.json", "certificate.pem", "key.pem"
 FORMER_TOKEN_KEYS_KEPT = 4
+# The file that holds the link to the pages, and the query parameter in which that link carries their secret.
+PAGE_FILE, PAGE_KEY = "page.url", "key"
 
 
 def write_private(path: Path, content: bytes) -> None:
@@ -66,13 +68,23 @@ def _write_urls(folder: Path, admin: JoinUrl) -> None:
     write_private(folder / "agent.url", f"{replace(admin, secret=agent_secret(admin.secret)).reveal()}\n".encode())
 
 
+def _page_secret(admin: str) -> str:
+    return "page-" + derived(admin, "page").hex()
+
+
+def _write_page_url(folder: Path, url: str, secret: str) -> None:
+    write_private(folder / PAGE_FILE, (f"{url}?{PAGE_KEY}={secret}\n" if secret else f"{url}\n").encode())
+
+
 def replace_secrets(folder: Path) -> None:
-    """New join URLs. A running server refuses the old ones within a second; tokens already out stay good."""
+    """New URL files. A running server refuses the old secrets within a second; tokens already out stay good."""
     if not (folder / SECRETS_FILE).exists():
         raise InputError(f"{folder} is not a server's data folder")
     admin = _write_secrets(folder, _read_secrets(folder)[1])
     if (folder / "admin.url").exists() and (url := resolve(folder / "admin.url")).secret:
         _write_urls(folder, replace(url, secret=admin))
+    if (folder / PAGE_FILE).exists() and "?" in (link := (folder / PAGE_FILE).read_text()):
+        _write_page_url(folder, link.partition("?")[0], _page_secret(admin))
 
 
 class Identity:
@@ -97,8 +109,11 @@ class Identity:
 
     def reload(self) -> None:
         self.admin_secret, self.token_keys = ("", [token_key("")]) if self.insecure else _read_secrets(self._folder)
-        self.agent_secret = agent_secret(self.admin_secret)
+        self.agent_secret, self.page_secret = agent_secret(self.admin_secret), _page_secret(self.admin_secret)
 
     def publish(self, address: str) -> None:
         fingerprint = fingerprint_of(self.certificate.read_text()) if self._pinned else ""
         _write_urls(self._folder, JoinUrl(address, self.admin_secret, fingerprint))
+
+    def publish_pages(self, url: str, *, with_secret: bool) -> None:
+        _write_page_url(self._folder, url, self.page_secret if with_secret else "")

@@ -1,13 +1,14 @@
 """Starting and stopping a server: its data folder, its socket, health, reflection and the passing of time."""
 
 import asyncio
+import importlib
 import logging
 import os
 import random
 import shutil
 import socket
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import AsyncExitStack, closing, contextmanager
 from dataclasses import dataclass, field
@@ -26,8 +27,10 @@ from brigand.common.urls import resolve, split_address
 from brigand.server.gate import Gate
 from brigand.server.identity import CERTIFICATE_FILE, KEY_FILE, SECRETS_FILE, Identity
 from brigand.server.keeper import Keeper
+from brigand.server.pages.calls import Calls, metered
+from brigand.server.pages.door import Door
 from brigand.server.registry import Registry
-from brigand.server.services import open_services
+from brigand.server.services import Services, open_services
 from brigand.server.store import Store, copy_database
 
 log = logging.getLogger(__name__)
@@ -99,7 +102,7 @@ class Server:
         stack.push_async_callback(keeper.close)
 
         services = await stack.enter_async_context(open_services(keeper, identity, self.priors or folder))
-        handlers = services.handlers()
+        handlers, calls = metered(services.handlers())
         server = grpc.aio.server(interceptors=[Gate(identity, handlers)], options=SERVER_OPTIONS)
         checkup = health.aio.HealthServicer()
         health_pb2_grpc.add_HealthServicer_to_server(checkup, server)
@@ -110,6 +113,13 @@ class Server:
         # Calls under way are cut off, which is safe: their senders repeat them.
         stack.push_async_callback(server.stop, None)
         stack.callback(asyncio.create_task(_keep_time(keeper, identity, checkup)).cancel)
+        if self.pages:
+            door = stack.enter_context(closing(Door(self.pages, self.listen, insecure=self.insecure)))
+            self.page_url = url = _page_url(door, self)
+            identity.publish_pages(url, with_secret=door.locked)
+            stack.push_async_callback(
+                _end, asyncio.create_task(_serve_pages(door, url, identity, services, keeper, calls))
+            )
         identity.publish(self.address)
 
 
@@ -128,9 +138,8 @@ def _claimed(folder: Path) -> Iterator[None]:
 
 def _bind(server: grpc.aio.Server, options: Server, identity: Identity) -> str:
     """Returns the address to advertise."""
-    host, _ = split_address(options.listen)
-    if options.advertise:
-        split_address(options.advertise)
+    for address in filter(None, (options.listen, options.advertise, options.advertise_pages)):
+        split_address(address)
     try:
         if identity.insecure:
             port = server.add_insecure_port(options.listen)
@@ -139,8 +148,37 @@ def _bind(server: grpc.aio.Server, options: Server, identity: Identity) -> str:
             port = server.add_secure_port(options.listen, grpc.ssl_server_credentials([pair]))
     except RuntimeError:
         raise ConflictError(f"cannot listen on {options.listen}: it is in use, or is not this machine's") from None
-    reachable = socket.gethostname() if host in ("0.0.0.0", "::") else options.listen.rpartition(":")[0]
-    return options.advertise or f"{reachable}:{port}"
+    return options.advertise or f"{_reachable_host(options.listen, None)}:{port}"
+
+
+def _reachable_host(bound: str, known_as: str | None) -> str:
+    """Nobody can connect to "all interfaces", so it gives way to the host of `known_as`, or this machine's name."""
+    if split_address(bound)[0] not in ("0.0.0.0", "::"):
+        return bound.rpartition(":")[0]
+    return known_as.rpartition(":")[0] if known_as else socket.gethostname()
+
+
+def _page_url(door: Door, options: Server) -> str:
+    address = options.advertise_pages or f"{_reachable_host(door.address, options.advertise)}:{door.port}"
+    return f"{'https' if door.locked else 'http'}://{address}/"
+
+
+async def _serve_pages(
+    door: Door, url: str, identity: Identity, services: Services, keeper: Keeper, calls: Mapping[str, Calls]
+) -> None:
+    # The web libraries are slow to load, and most runs are never looked at.
+    await door.knocked()
+    try:
+        site = await asyncio.to_thread(importlib.import_module, "brigand.server.pages.site")
+        await site.Site(services, keeper, calls).serve(door, url, identity)
+    except Exception:
+        log.exception("the pages failed")
+        door.close()
+
+
+async def _end(task: asyncio.Task[None]) -> None:
+    task.cancel()
+    await asyncio.wait([task])
 
 
 async def _keep_time(keeper: Keeper, identity: Identity, checkup: health.aio.HealthServicer) -> None:

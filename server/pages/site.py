@@ -1,0 +1,124 @@
+"""The pages that a server serves. They only read, and however many are open they take a small share of its time."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Mapping
+from typing import NamedTuple
+
+import uvicorn
+from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.applications import Starlette
+from starlette.middleware import Middleware
+from starlette.middleware.base import BaseHTTPMiddleware
+from starlette.requests import Request
+from starlette.responses import HTMLResponse, Response
+from starlette.routing import Route
+
+from brigand.common.errors import BrigandError, NotFoundError
+from brigand.server.identity import Identity
+from brigand.server.keeper import Keeper
+from brigand.server.pages.calls import Calls
+from brigand.server.pages.door import Door
+from brigand.server.pages.experiment import experiment_page
+from brigand.server.pages.guard import Guard
+from brigand.server.pages.metrics import Metrics
+from brigand.server.pages.rendering import render
+from brigand.server.services import Services
+
+ROWS_LISTED = 200
+PAGES_KEPT = 16
+# A page is served again for this many times as long as it took to make, within these limits.
+REST_RATIO = 40
+LEAST_REST_S, MOST_REST_S = 1.0, 60.0
+
+
+class _Kept(NamedTuple):
+    page: bytes
+    until: float
+
+
+class Site:
+    def __init__(self, services: Services, keeper: Keeper, calls: Mapping[str, Calls]) -> None:
+        self._services, self._registry, self._metrics = services, keeper.registry, Metrics(keeper, calls)
+        self._kept: dict[tuple[str, str], _Kept] = {}
+        self._one_at_a_time = asyncio.Lock()
+
+    async def serve(self, door: Door, url: str, identity: Identity) -> None:
+        """Until cancelled."""
+        app = Starlette(
+            routes=[Route("/", self._listing), Route("/experiment", self._experiment), Route("/metrics", self._scrape)],
+            middleware=[Middleware(BaseHTTPMiddleware, dispatch=Guard(door, url, identity))],
+            exception_handlers={BrigandError: _apology},
+        )
+        config = uvicorn.Config(
+            app,
+            ssl_certfile=identity.certificate if door.locked else None,
+            ssl_keyfile=identity.key if door.locked else None,
+            lifespan="off",
+            ws="none",
+            log_config=None,
+            log_level="error",
+            # It would hold the secret, which a first visit has in its address.
+            access_log=False,
+            server_header=False,
+        )
+        server = uvicorn.Server(config)
+        try:
+            await server.serve([door.socket])
+        finally:
+            # Requests under way are cut off, as calls are: a browser must not hold up the server's exit.
+            for listener in getattr(server, "servers", ()):
+                listener.close()
+            for connection in list(server.server_state.connections):
+                connection.transport.abort()
+            await asyncio.gather(*server.server_state.tasks)
+
+    async def _scrape(self, _: Request) -> Response:
+        return Response(self._metrics.exposition(), media_type=CONTENT_TYPE_LATEST)
+
+    async def _listing(self, request: Request) -> Response:
+        return await self._recent(self._listing_page, request.query_params.get("after", ""))
+
+    async def _experiment(self, request: Request) -> Response:
+        return await self._recent(self._experiment_page, request.query_params.get("name", ""))
+
+    async def _listing_page(self, after: str) -> str:
+        entries = self._registry.listing(after, ROWS_LISTED + 1).entries
+        try:
+            families, trouble = await self._services.families(), None
+        except BrigandError as error:
+            families, trouble = [], error
+        return await asyncio.to_thread(
+            render,
+            "listing.html",
+            served=True,
+            polls=True,
+            experiments=entries,
+            stored=len(self._registry),
+            families=families,
+            trouble=trouble,
+            most=ROWS_LISTED,
+        )
+
+    async def _experiment_page(self, name: str) -> str:
+        return await asyncio.to_thread(experiment_page, await self._services.result(name, details=True), served=True)
+
+    async def _recent(self, make: Callable[[str], Awaitable[str]], subject: str) -> Response:
+        key = make.__name__, subject
+        async with self._one_at_a_time:
+            if key not in self._kept or self._kept[key].until < time.monotonic():
+                self._kept.pop(key, None)
+                # Processor time, since waiting for the disk or a prior service costs the fleet nothing.
+                started = time.process_time()
+                page = (await make(subject)).encode()
+                rest = min(max(REST_RATIO * (time.process_time() - started), LEAST_REST_S), MOST_REST_S)
+                self._kept[key] = _Kept(page, time.monotonic() + rest)
+                if len(self._kept) > PAGES_KEPT:
+                    del self._kept[next(iter(self._kept))]
+            return HTMLResponse(self._kept[key].page)
+
+
+def _apology(_: Request, error: Exception) -> Response:
+    """It polls, so the page of an experiment that is yet to be created turns into it."""
+    page = render("apology.html", served=True, polls=True, error=error)
+    return HTMLResponse(page, 404 if isinstance(error, NotFoundError) else 503)
