@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from brigand.cli import fleet, lab
+from brigand.cli import families, fleet, lab
 from brigand.common.errors import BrigandError, InputError
 
 app = typer.Typer(
@@ -20,6 +20,7 @@ app = typer.Typer(
 )
 app.add_typer(lab.app)
 app.add_typer(fleet.app)
+app.add_typer(families.app, name="family")
 
 
 def _print_version(wanted: bool) -> None:

@@ -9,6 +9,7 @@ from typing import Any, Self
 from brigand.common import methods
 from brigand.common.connection import Connection, persistently
 from brigand.common.errors import InputError, NotFoundError, UnavailableError
+from brigand.common.families import Families
 from brigand.common.results import Result
 from brigand.common.urls import ServerUrl, server_or_default
 from brigand.proto import control_pb2 as control
@@ -26,6 +27,7 @@ class Client:
 
     def __init__(self, server: ServerUrl | None = None) -> None:
         self.connection = Connection(server_or_default(server))
+        self.families = Families(self.connection)
 
     def create(self, name: str, spec: str | os.PathLike[str] | None = None, **options: Any) -> None:
         """`spec` is a spec file's path. `algorithm="pooled"` with no agents, horizon or budget is for live traffic."""

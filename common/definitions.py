@@ -8,7 +8,7 @@ from brigand.common.shrinkage import fitted_priors
 from brigand.proto.experiment_pb2 import Definition, Settings
 
 # What a random stream is for. Streams with different keys are independent.
-POLICY, REWARDS, COORDINATOR = range(3)
+POLICY, REWARDS, COORDINATOR, FAMILY = range(4)
 
 
 def random_stream(seed: int, purpose: int, key: int) -> np.random.Generator:
@@ -34,13 +34,38 @@ class Priors:
     """An experiment's prior: its family's if it has one, else one fitted across its own arms."""
 
     def __init__(self, definition: Definition) -> None:
-        self._model = reward_model(definition.settings)
-        prior = definition.prior
+        self._model, self._prior = reward_model(definition.settings), definition.prior
+        prior, profile = definition.prior, definition.prior.profile
+        self._offsets, self._variances = np.array(profile.offsets[:]), np.array(profile.variances[:])
         # What is believed before any pull. Elimination uses this, since no agent sees all the evidence.
-        self.initial = ArmPriors(np.array(prior.means), np.array(prior.variances)) if prior.means else None
+        self.initial = ArmPriors(np.array(prior.means[:]), np.array(prior.variances[:])) if prior.means else None
 
     def given(self, evidence: Evidence) -> ArmPriors | None:
         """The prior for each arm, in the light of what all the arms have shown."""
         if self.initial is None:
             return fitted_priors(self._model, evidence)
-        return self.initial
+        if self._prior.HasField("profile"):
+            return self._fitted_profile(evidence)
+        means, variances, arms = self.initial.mean, self.initial.variance, len(evidence)
+        means, variances = _padded(means, arms, means.mean()), _padded(variances, arms, means.var() + variances.max())
+        return ArmPriors(means, variances, noise=self._prior.noise, noise_pulls=self._prior.noise_pulls)
+
+    def _fitted_profile(self, evidence: Evidence) -> ArmPriors:
+        # Imported here since an agent with no family never needs it.
+        from brigand.common.profiles import mean_readings, rate_moments, rate_readings, shifted
+
+        prior, profile = self._prior, self._prior.profile
+        centres = profile.level + _padded(self._offsets, len(evidence), 0)
+        variances = _padded(self._variances, len(evidence), profile.newcomer_variance)
+        if isinstance(self._model, Bounded):
+            readings = rate_readings(evidence.pulls, self._model.successes(evidence))
+            return ArmPriors(*rate_moments(*shifted(readings, centres, variances, profile.level_variance)))
+        repeats = np.maximum(evidence.pulls - 1, 0).sum()
+        noise = (prior.noise_pulls * prior.noise + evidence.m2.sum()) / (prior.noise_pulls + repeats)
+        means, variances = shifted(mean_readings(evidence, noise), centres, variances, profile.level_variance)
+        return ArmPriors(means, variances, noise=noise, noise_pulls=prior.noise_pulls)
+
+
+def _padded(values: Array, arms: int, filler: float) -> Array:
+    """For arms that were added to a live experiment after it took its prior."""
+    return values if len(values) == arms else np.pad(values, (0, arms - len(values)), constant_values=filler)

@@ -69,10 +69,10 @@ class FamilyModel(BaseModel):
         lists = {"candi_means": [each.means[:] for each in sent.candi_means], "Q": sent.Q[:]}
         return {field.name: lists.get(field.name, value) for field, value in sent.ListFields()}
 
-    def hyperparameters(self) -> Hyperparameters | None:
+    def hyperparameters(self) -> Hyperparameters:
         said = self.model_dump(include=set(FamilyModel.model_fields), exclude_none=True)
-        candidates = [Hyperparameters.Candidate(means=means) for means in self.candi_means or ()]
-        return Hyperparameters(**said | {"candi_means": candidates}) if said else None
+        said["candi_means"] = [Hyperparameters.Candidate(means=means) for means in self.candi_means or ()]
+        return Hyperparameters(**said)
 
 
 class Terms(FamilyModel):
@@ -117,7 +117,7 @@ class Terms(FamilyModel):
                 pooled and self.algorithm not in (None, "pooled")
             ),
             "method and the other hyperparameters are for a family: give one": (
-                not self.family and self.hyperparameters() is not None
+                not self.family and self.hyperparameters().ListFields()
             ),
             "a rule is for elimination, not for the pooled algorithm": self.rule and pooled,
             "reward_window and min_share are for live traffic, which has no agents, horizon or budget": (
@@ -136,7 +136,7 @@ class Terms(FamilyModel):
     def given(self) -> Settings:
         """Only what the user said, and the plain defaults."""
         plain = self.model_dump(include=Terms.model_fields.keys() - FamilyModel.model_fields.keys(), exclude_none=True)
-        return Settings(**plain, hyperparameters=self.hyperparameters())
+        return Settings(**plain, hyperparameters=self.hyperparameters() if self.family else None)
 
     def completed(self, *, real: bool, has_sds: bool = False) -> Settings:
         """With every default filled in."""

@@ -16,6 +16,7 @@ from brigand.common.results import Result
 from brigand.common.spec import BASELINES, Spec, SpecFile
 from brigand.lab import sweep
 from brigand.lab.crew import Crew
+from brigand.lab.home import home
 from brigand.lab.sites import site_for
 from brigand.proto.experiment_pb2 import Definition
 from brigand.server.serving import Server
@@ -46,7 +47,7 @@ def run(spec: SpecFile = None, *, observer: Observer | None = None, **options: A
     results = []
     with (
         site_for(specs[0]) as site,
-        _local_server(site.host, observer) as server,
+        _local_server(site.host, observer, specs[0].family) as server,
         Client(server.admin_url) as client,
     ):
         launcher = _Launcher(server, client, observer, len(specs) * runs * len(tables))
@@ -58,10 +59,10 @@ def run(spec: SpecFile = None, *, observer: Observer | None = None, **options: A
 
 
 @contextmanager
-def _local_server(host: str, observer: Observer | None) -> Iterator[Server]:
+def _local_server(host: str, observer: Observer | None, family: str | None) -> Iterator[Server]:
     with (
         tempfile.TemporaryDirectory(prefix="brigand-") as data,
-        Server(data, listen=f"{host}:0") as server,
+        Server(data, listen=f"{host}:0", priors=home() if family else None) as server,
     ):
         yield server
 

@@ -1,6 +1,7 @@
 """`brigand.simulate`: many runs of the real protocol code with no network, on all cores."""
 
 from collections.abc import Callable
+from contextlib import closing, nullcontext
 from typing import Any
 
 import numpy as np
@@ -13,10 +14,11 @@ from brigand.common.results import Result
 from brigand.common.spec import SpecFile
 from brigand.lab import sweep
 from brigand.lab.baselines import play_baseline
-from brigand.lab.simulator import play
+from brigand.lab.simulator import play, play_in_family
 from brigand.lab.sites import site_for
 from brigand.proto.experiment_pb2 import Definition
 from brigand.server.elimination import ELIMINATED
+from brigand.server.families.library import Library
 from brigand.server.summary import holders, identity, traffic
 
 DEFAULT_RUNS = 20
@@ -51,10 +53,12 @@ def simulate(spec: SpecFile = None, *, progress: Progress | None = None, **optio
 def one_run(tasks: list[Definition], run: int) -> Result:
     if tasks[0].settings.rule:
         allow_rule(tasks[0].settings.rule)
-    return sweep.in_series([_one_task(task) for task in sweep.seeded(tasks, run)])
+    # Each run has a family of its own, which starts empty and is never stored.
+    with closing(Library.in_memory()) if tasks[0].settings.family else nullcontext() as family:
+        return sweep.in_series([_one_task(task, family) for task in sweep.seeded(tasks, run)])
 
 
-def _one_task(definition: Definition) -> Result:
+def _one_task(definition: Definition, family: Library | None) -> Result:
     settings, names = definition.settings, definition.arms[:]
     leader: int | None
     if settings.algorithm in ("central", "independent"):
@@ -66,7 +70,7 @@ def _one_task(definition: Definition) -> Result:
         result = Result(rounds=calls, messages=2 * settings.agents * calls, bytes=None if calls else 0)
         result |= {"ending": "horizon", "curve": curve.tolist()}
     else:
-        coordinator = play(definition)
+        coordinator = play_in_family(definition, family) if family else play(definition)
         evidence, leader, survivors = coordinator.totals, coordinator.leader(), holders(coordinator) != ELIMINATED
         result = Result(traffic(coordinator.history), ending=coordinator.run.ending)
         result["curve"] = [[0, 0.0]] + [[done.clock * settings.agents, done.regret] for done in coordinator.history]

@@ -2,8 +2,11 @@
 
 from brigand.agent.policies import make_policy
 from brigand.agent.sources import SimulatedSource
+from brigand.common import methods
 from brigand.proto.experiment_pb2 import Definition
 from brigand.proto.rounds_pb2 import JoinRequest
+from brigand.server.families.deliveries import delivery_of, request_for
+from brigand.server.families.library import Library
 from brigand.server.registry import rounds_coordinator
 from brigand.server.rounds import RoundsCoordinator
 
@@ -15,8 +18,8 @@ def play(definition: Definition) -> RoundsCoordinator:
     coordinator = rounds_coordinator(definition, {}, now=0)
     policies = []
     for member in range(1, definition.settings.agents + 1):
-        welcome = coordinator.join(JoinRequest(member=member), now=0)
-        policies.append(make_policy(welcome, member, SimulatedSource(welcome.definition, welcome.rank)))
+        welcome = coordinator.join(JoinRequest(request=member), now=0)
+        policies.append(make_policy(welcome, SimulatedSource(welcome.definition, welcome.rank)))
     reports = [policy.open() for policy in policies]
     while True:
         for report in reports:
@@ -26,3 +29,14 @@ def play(definition: Definition) -> RoundsCoordinator:
         reports = [policy.follow(member.reply) for policy, member in zip(policies, coordinator.roster, strict=True)]
         for report in reports:
             report.latency_ms = 0
+
+
+def play_in_family(definition: Definition, library: Library) -> RoundsCoordinator:
+    """As `play`, from the family's prior, and giving the evidence back."""
+    definition.prior.CopyFrom(library.call(methods.ASK, request_for(definition)))
+    coordinator = play(definition)
+    delivery = delivery_of(coordinator)
+    # Simulated experiments share a uid, but the tasks of a run have different seeds.
+    delivery.task.name = str(definition.settings.seed)
+    library.call(methods.GIVE, delivery)
+    return coordinator

@@ -7,20 +7,24 @@ import os
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 from typing import Any
 
 from brigand.common import methods
 from brigand.common.defining import accepted
-from brigand.common.errors import ConflictError, InputError, StaleError
+from brigand.common.errors import BrigandError, ConflictError, InputError, StaleError
+from brigand.common.families import described
 from brigand.common.methods import Method
 from brigand.common.results import Result
 from brigand.common.spec import BASELINES
 from brigand.proto import control_pb2 as control
 from brigand.proto.experiment_pb2 import Definition, Empty
+from brigand.proto.families_pb2 import FamilyQuery
 from brigand.proto.live_pb2 import Claims, Delta, RegisterRequest, Registration, View
 from brigand.proto.rounds_pb2 import Directive, JoinRequest, Notice, Report, Seat, Welcome
 from brigand.server.checks import submit_checked
 from brigand.server.coordinator import Coordinator
+from brigand.server.families.courier import Courier, open_courier
 from brigand.server.identity import Identity
 from brigand.server.keeper import Keeper
 from brigand.server.live import LiveCoordinator
@@ -51,8 +55,8 @@ def _live(coordinator: Coordinator) -> LiveCoordinator:
 
 
 class Services:
-    def __init__(self, keeper: Keeper, identity: Identity) -> None:
-        self._keeper, self._registry, self._identity = keeper, keeper.registry, identity
+    def __init__(self, keeper: Keeper, identity: Identity, courier: Courier) -> None:
+        self._keeper, self._registry, self._identity, self._courier = keeper, keeper.registry, identity, courier
 
     def handlers(self) -> dict[Method[Any, Any], Callable[[Any], Any]]:
         return {
@@ -70,7 +74,16 @@ class Services:
             methods.STOP: self.stop,
             methods.DELETE: self.delete,
             methods.CHANGE_ARMS: self.change_arms,
+            **{method: partial(self._courier.relay, method) for method in methods.FAMILIES},
         }
+
+    async def families(self) -> list[Result]:
+        """Empty if the prior service is away."""
+        try:
+            listing = await self._courier.call(methods.LIST_FAMILIES, FamilyQuery())
+        except BrigandError:
+            return []
+        return [described(family) for family in listing.families]
 
     def _named(self, name: str) -> Coordinator:
         return self._registry.named(name, time.time())
@@ -149,6 +162,8 @@ class Services:
         definition = accepted(sent)
         if definition.settings.algorithm in BASELINES:
             raise InputError(f"{definition.settings.algorithm} is a baseline, which only `brigand simulate` plays")
+        if definition.settings.family and not self._registry.find(definition.name, time.time()):
+            definition.prior.CopyFrom(await self._courier.prior_for(definition))
         coordinator = self._registry.create(definition, time.time())
         await self._keeper.stored(coordinator)
         log.info("created %s", definition.name)
@@ -196,4 +211,5 @@ class Services:
 
 @asynccontextmanager
 async def open_services(keeper: Keeper, identity: Identity, priors: str | os.PathLike[str]) -> AsyncIterator[Services]:
-    yield Services(keeper, identity)
+    async with open_courier(keeper, priors) as courier:
+        yield Services(keeper, identity, courier)

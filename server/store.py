@@ -69,7 +69,7 @@ class Debt:
     """An experiment whose latest evidence its family may not have."""
 
     uid: int
-    # Grows with each commit, so that what arrived during a delivery stays owed.
+    # Changes with each commit, so that what arrived during a delivery stays owed.
     mark: int
     bequest: bytes
 
@@ -104,7 +104,7 @@ class Store:
         writer, entry, uid = self._writer, change.entry, f"{change.uid:x}"
         if change.creditor:
             writer.execute(
-                "INSERT INTO debts VALUES (?, ?, 0, ?) ON CONFLICT DO UPDATE SET mark = mark + 1, bequest = ?3",
+                "INSERT INTO debts VALUES (?, ?, random(), ?) ON CONFLICT DO UPDATE SET mark = random(), bequest = ?3",
                 (uid, change.creditor, change.bequest),
             )
         if entry is None:

@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from brigand.common.rules import Rule as Rule
     from brigand.common.rules import Standing as Standing
     from brigand.lab.launcher import run as run
+    from brigand.lab.meta_ts import BernoulliMetaTS as BernoulliMetaTS
+    from brigand.lab.meta_ts import GaussianMetaTS as GaussianMetaTS
     from brigand.lab.simulation import simulate as simulate
     from brigand.server.serving import Server as Server
 
@@ -27,11 +29,13 @@ if TYPE_CHECKING:
 _MODULES = {
     "Agent": "agent.live",
     "AgentStatus": "agent.live",
+    "BernoulliMetaTS": "lab.meta_ts",
     "BrigandError": "common.errors",
     "Client": "common.client",
     "ConflictError": "common.errors",
     "Decision": "agent.decision",
     "FlushTimeoutError": "common.errors",
+    "GaussianMetaTS": "lab.meta_ts",
     "InputError": "common.errors",
     "Pull": "agent.reward_function",
     "Result": "common.results",

@@ -1,0 +1,48 @@
+"""Whether a call to the prior service could be sound. It is looked at before anything changes."""
+
+import numpy as np
+
+from brigand.common import limits
+from brigand.common.defining import check_arms, check_hyperparameters, check_name
+from brigand.common.errors import InputError
+from brigand.common.families import MAX_PULLS
+from brigand.common.spec import FamilyModel, validated
+from brigand.common.wire import unpack_rows
+from brigand.proto.families_pb2 import Delivery, PriorRequest, Task
+
+
+def check_request(request: PriorRequest) -> None:
+    _check_family(request.family, request.reward)
+    check_arms(request.arms)
+    validated(FamilyModel, FamilyModel.options_in(request.hyperparameters))
+    check_hyperparameters(request.hyperparameters, request.reward, len(request.arms))
+
+
+def check_delivery(delivery: Delivery) -> None:
+    _check_family(delivery.family, delivery.reward)
+    check_task(delivery.task, delivery.reward)
+    if not np.isfinite(delivery.age):
+        raise InputError("an experiment's age must be a finite number")
+
+
+def _check_family(name: str, reward: str) -> None:
+    check_name(name)
+    if reward not in ("bounded", "gaussian"):
+        raise InputError(f"reward must be bounded or gaussian, not {reward!r:.60}")
+
+
+def check_task(task: Task, reward: str) -> None:
+    check_arms(task.arms)
+    if not (0 < len(task.name) <= limits.MAX_NAME_CHARS and task.version < 2**63):
+        raise InputError(f"a task needs a name of 1 to {limits.MAX_NAME_CHARS} characters, and a version below 2^63")
+    if len(task.table) != 24 * len(task.arms):
+        raise InputError(
+            f"a table of {len(task.arms)} arms must have {24 * len(task.arms)} bytes, not {len(task.table)}"
+        )
+    pulls, total, m2 = unpack_rows(task.table, 3)
+    # NaN fails every comparison, so each of these also refuses it.
+    if not ((pulls >= 0) & (pulls <= MAX_PULLS)).all():
+        raise InputError(f"in task {task.name!r}, pulls must be from 0 to {MAX_PULLS:,}")
+    low, high = (0, 1) if reward == "bounded" else (-2 * limits.MAX_REWARD, 2 * limits.MAX_REWARD)
+    if not ((low * pulls <= total) & (total <= high * pulls) & (m2 >= 0) & (m2 <= high**2 * pulls)).all():
+        raise InputError(f"in task {task.name!r}, the rewards' sum or spread is not possible for that many pulls")

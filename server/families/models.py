@@ -1,0 +1,87 @@
+"""What the prior service asks of a family's model, and the two models whose hyperparameters the user gives."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+import numpy as np
+
+from brigand.common.evidence import Array, Evidence
+from brigand.proto.families_pb2 import Hyperparameters, Prior
+from brigand.server.families.closed_forms import BetaHierarchy, GaussianHierarchy
+
+# What a belief in a σ that the user gave is worth.
+KNOWN_NOISE_PULLS = 1e6
+
+
+@dataclass
+class Sums:
+    """All that a model knows: sums over tasks, some for the whole family, and a row for each of the arms in hand."""
+
+    whole: Array
+    rows: Array
+
+
+class Model(ABC):
+    """Sums start as zeros. A task's term is stored, and taking it out again undoes the task."""
+
+    whole_size: int
+    row_size: int
+
+    @abstractmethod
+    def term(self, sums: Sums, evidence: Evidence) -> Array | None:
+        """None if the task has nothing to teach this model."""
+
+    @abstractmethod
+    def add(self, sums: Sums, term: Array, sign: int) -> None: ...
+
+    @abstractmethod
+    def prior(self, sums: Sums, rng: np.random.Generator | None) -> Prior:
+        """Meta-TS's draw of the meta-parameter; or, with no `rng`, AdaTS's average over it."""
+
+
+class GivenGaussian(Model):
+    whole_size, row_size = 0, 2
+
+    def __init__(self, given: Hyperparameters) -> None:
+        self._hierarchy = GaussianHierarchy.of(given)
+
+    def term(self, sums: Sums, evidence: Evidence) -> Array:
+        return self._hierarchy.term(evidence.pulls, evidence.total).ravel()
+
+    def add(self, sums: Sums, term: Array, sign: int) -> None:
+        sums.rows += sign * term.reshape(2, -1).T
+
+    def prior(self, sums: Sums, rng: np.random.Generator | None) -> Prior:
+        hierarchy = self._hierarchy
+        gamma = hierarchy.meta_posterior(sums.rows.T)
+        means, doubts = (gamma.draw(rng), np.zeros(len(sums.rows))) if rng else gamma
+        variances = hierarchy.sigma_0**2 + doubts
+        return Prior(means=means, variances=variances, noise=hierarchy.sigma**2, noise_pulls=KNOWN_NOISE_PULLS)
+
+
+class GivenBeta(Model):
+    """Candidates name arms by position, so a task with another number of arms is passed over."""
+
+    row_size = 0
+
+    def __init__(self, given: Hyperparameters) -> None:
+        self._hierarchy = BetaHierarchy.of(given)
+        self.whole_size = len(given.candi_means)
+
+    def term(self, sums: Sums, evidence: Evidence) -> Array | None:
+        fits = self._hierarchy.alpha.shape[1] in (1, len(evidence))
+        return self._hierarchy.term(evidence.pulls, evidence.total) if fits else None
+
+    def add(self, sums: Sums, term: Array, sign: int) -> None:
+        sums.whole += sign * term
+
+    def prior(self, sums: Sums, rng: np.random.Generator | None) -> Prior:
+        hierarchy = self._hierarchy
+        chances = (
+            np.eye(self.whole_size)[hierarchy.draw(sums.whole, rng)] if rng else hierarchy.meta_posterior(sums.whole)
+        )
+        strengths = hierarchy.alpha + hierarchy.beta
+        rates = hierarchy.alpha / strengths
+        means = chances @ rates
+        variances = chances @ (rates * (1 - rates) / (strengths + 1) + (rates - means) ** 2)
+        return Prior(means=np.resize(means, len(sums.rows)), variances=np.resize(variances, len(sums.rows)))
