@@ -1,0 +1,17 @@
+"""python -m benchmarks [PART ...] [--scenarios FOLDER]"""
+
+import argparse
+import importlib
+from pathlib import Path
+
+SPEED = ["decisions", "rounds", "syncs", "startup", "simulation", "scaling"]
+STATISTICS = ["regret", "search", "traffic", "families"]
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(prog="python -m benchmarks")
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(SPEED + STATISTICS)}")
+    parser.add_argument("--scenarios", type=Path, metavar="FOLDER", help="arms tables for the parts on regret")
+    arguments = parser.parse_args()
+    for part in arguments.parts or SPEED + (STATISTICS if arguments.scenarios else []):
+        figures = importlib.import_module(f"benchmarks.{part}").figures
+        figures(arguments.scenarios) if part in STATISTICS else figures()
