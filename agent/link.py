@@ -109,9 +109,7 @@ class Link:
             with self._progress:
                 self._begun += 1
                 self._wake.clear()
-            problem = self._attempt(self._sync)
-            if not isinstance(problem, UnavailableError):
-                problem = self._attempt(self._redeem) or problem
+            problem = self._cycle()
             if problem and str(problem) != str(self.problem) and not self._closing:
                 log.warning("%s: %s", self._request.seed.name, problem)
             with self._progress:
@@ -123,10 +121,16 @@ class Link:
             self._wake.wait(self._pause())
         self._connection.close()
 
-    @staticmethod
-    def _attempt(step: Callable[[], None]) -> BrigandError | None:
+    def _cycle(self) -> BrigandError | None:
+        """Claims go before the delta, so that the view that comes back has them."""
         try:
-            step()
+            try:
+                self._register()
+            except (NotFoundError, ConflictError):
+                self._redeem()  # Claims for other experiments are good even if this one is not.
+                raise
+            self._redeem()
+            self._sync()
         except BrigandError as error:
             return error
         return None
@@ -140,30 +144,21 @@ class Link:
 
     def _sync(self) -> None:
         """Send until the server has all that there was at the start."""
-        registered_now = self._registration is None
-        if registered_now:
-            self._register()
         with self._lock:
             is_repeat = self._outbox.in_flight is not None
             delta = self._addressed(self._desk.next_delta(time.time()))
-        if registered_now and not delta.number:
-            return None
+        in_doubt, self._in_doubt = self._in_doubt and is_repeat, True
         try:
-            in_doubt, self._in_doubt = self._in_doubt and is_repeat, True
             view = self._call(methods.SYNC, delta)
-        except StaleError:
+        except (StaleError, NotFoundError):
             # The server has forgotten which deltas it had. One that it cannot have had is safe to send anew.
             self._registration, self._in_doubt = None, False
             if in_doubt:
                 self._give_up_delta()
+            self._register()
             return self._sync()
         except InputError:
             self._give_up_delta()
-            raise
-        except NotFoundError:
-            # It was deleted, and must not come back by being seeded again.
-            self._registration = None
-            self._request.seed.ClearField("arms")
             raise
         with self._lock:
             self._outbox.in_flight = None
@@ -171,6 +166,11 @@ class Link:
         return self._sync() if is_repeat else None
 
     def _register(self) -> None:
+        if self._registration:
+            return
+        if self._desk.learner.definition.uid:
+            # An experiment that was deleted must not come back by being seeded again.
+            self._request.seed.ClearField("arms")
         registration = self._call(methods.REGISTER, self._request)
         with self._lock:
             if self._desk.learner.definition.uid not in (0, registration.experiment):

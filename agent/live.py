@@ -230,8 +230,6 @@ class Agent:
             with self._lock:
                 if self._link is None:
                     request = RegisterRequest(seed=self._seed_definition, label=f"{socket.gethostname()}:{os.getpid()}")
-                    if self._desk.learner.definition.uid:
-                        request.seed.ClearField("arms")
                     self._link = Link(self._server, request, self._desk, self._lock, self._take_view)
                     # Unlike atexit, this also runs in the children that multiprocessing forks.
                     self._at_exit = multiprocessing.util.Finalize(None, self.close, exitpriority=100)

@@ -14,9 +14,9 @@ from brigand.proto.experiment_pb2 import Counts
 from brigand.proto.rounds_pb2 import Deal, Directive, Report, Welcome
 
 
-def make_policy(welcome: Welcome, member: int, source: Source) -> "Policy":
+def make_policy(welcome: Welcome, source: Source) -> "Policy":
     pooled = welcome.definition.settings.algorithm == "pooled"
-    return (Policy if pooled else EliminationPolicy)(welcome, member, source)
+    return (Policy if pooled else EliminationPolicy)(welcome, source)
 
 
 class Unsent:
@@ -41,8 +41,8 @@ class Unsent:
 class Policy:
     """Fills the coordinator's orders and hands in the counts, which is all that the pooled algorithm asks."""
 
-    def __init__(self, welcome: Welcome, member: int, source: Source) -> None:
-        self._uid, self._member = welcome.definition.uid, member
+    def __init__(self, welcome: Welcome, source: Source) -> None:
+        self._uid, self._member = welcome.definition.uid, welcome.member
         self._source = source
         self._round, self._clock = welcome.round, welcome.clock
         self._unsent = Unsent()
@@ -83,8 +83,8 @@ class Policy:
 class EliminationPolicy(Policy):
     """Algorithms 1 and 2 of the paper: a burn-in alone, then one maximum sample up and θ* down in each phase."""
 
-    def __init__(self, welcome: Welcome, member: int, source: Source) -> None:
-        super().__init__(welcome, member, source)
+    def __init__(self, welcome: Welcome, source: Source) -> None:
+        super().__init__(welcome, source)
         self._referee = Referee(welcome.definition)
         self._rule = self._referee.rule
         self._rng = random_stream(welcome.definition.settings.seed, POLICY, welcome.rank)

@@ -9,6 +9,8 @@ from brigand.common.evidence import Array, Evidence
 from brigand.proto.experiment_pb2 import Definition
 from brigand.proto.rounds_pb2 import Report
 
+LARGEST_FLOAT32 = 3e38
+
 
 class Source(ABC):
     real: bool
@@ -58,4 +60,4 @@ class SimulatedSource(Source):
         return Evidence(pulls, self._model.low * pulls + unit * wins, m2)
 
     def annotate(self, report: Report) -> None:
-        report.regret = self.regret
+        report.regret = min(self.regret, LARGEST_FLOAT32)

@@ -52,21 +52,21 @@ class Worker:
         connection, member = Connection(self.server), 0
         try:
             while True:
-                former, member = member, secrets.randbits(63) + 1
-                welcome = self._join(connection, member, former)
+                welcome = self._join(connection, member)
+                member = welcome.member
                 if welcome.admission == Welcome.ENDED:
                     log.info("%s is over", self.experiment)
                     return None
                 try:
-                    return self._play(connection, welcome, member, make_source(welcome.definition, welcome.rank))
+                    return self._play(connection, welcome, make_source(welcome.definition, welcome.rank))
                 except StaleError as error:
                     log.warning("%s", error)
         finally:
             connection.close()
 
-    def _join(self, connection: Connection, member: int, former: int) -> Welcome:
+    def _join(self, connection: Connection, former: int) -> Welcome:
         real = self.reward_fn is not None
-        request = JoinRequest(experiment=self.experiment, member=member, replaces=former, real=real)
+        request = JoinRequest(experiment=self.experiment, request=secrets.randbits(63) + 1, replaces=former, real=real)
         request.label = f"{socket.gethostname()}:{os.getpid()}"
         request.concurrency = self.concurrency if real else 1
         join = partial(persistently, partial(connection.call, methods.JOIN, request))
@@ -84,12 +84,12 @@ class Worker:
         function = plugins.load(self.reward_fn) if isinstance(self.reward_fn, str) else self.reward_fn
         return partial(FunctionSource, RewardFunction(function), self.concurrency)
 
-    def _play(self, connection: Connection, welcome: Welcome, member: int, source: Source) -> None:
+    def _play(self, connection: Connection, welcome: Welcome, source: Source) -> None:
         log.info("joined %s as agent %d", self.experiment, welcome.rank)
-        seat = Seat(experiment=welcome.definition.uid, member=member)
+        seat = Seat(experiment=welcome.definition.uid, member=welcome.member)
         threading.Thread(target=_attend, args=(connection, seat, source), name="brigand-attend", daemon=True).start()
         try:
-            policy = make_policy(welcome, member, source)
+            policy = make_policy(welcome, source)
             directive, latency_ms = persistently(partial(self._exchange, connection, policy.open()))
             while directive.task != Directive.DONE:
                 report = policy.follow(directive)

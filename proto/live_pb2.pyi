@@ -138,7 +138,7 @@ class Bucket(google.protobuf.message.Message):
     tick: builtins.int
     """When the decisions were made: the time divided by 600, rounded down."""
     arms: builtins.bytes
-    """Arm keys, as little-endian 64-bit numbers. No arm twice."""
+    """Arm keys, as little-endian 64-bit numbers."""
     table: builtins.bytes
     """Four runs of little-endian doubles: decisions, then the three of Counts.table for the rewards."""
     def __init__(

@@ -34,16 +34,16 @@ class JoinRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     EXPERIMENT_FIELD_NUMBER: builtins.int
-    MEMBER_FIELD_NUMBER: builtins.int
+    REQUEST_FIELD_NUMBER: builtins.int
     REPLACES_FIELD_NUMBER: builtins.int
     LABEL_FIELD_NUMBER: builtins.int
     REAL_FIELD_NUMBER: builtins.int
     CONCURRENCY_FIELD_NUMBER: builtins.int
     experiment: builtins.str
-    member: builtins.int
-    """Chosen at random for each membership, never 0. It is the epoch of all the work that the member is given."""
+    request: builtins.int
+    """Chosen at random for each seat that is asked for, so that a repeated Join does not take a second one."""
     replaces: builtins.int
-    """The sender's last membership, if it is joining again after ABORTED."""
+    """The sender's last Welcome.member, if it is joining again after ABORTED."""
     label: builtins.str
     """Shown to people, as a host name is."""
     real: builtins.bool
@@ -54,13 +54,13 @@ class JoinRequest(google.protobuf.message.Message):
         self,
         *,
         experiment: builtins.str = ...,
-        member: builtins.int = ...,
+        request: builtins.int = ...,
         replaces: builtins.int = ...,
         label: builtins.str = ...,
         real: builtins.bool = ...,
         concurrency: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["concurrency", b"concurrency", "experiment", b"experiment", "label", b"label", "member", b"member", "real", b"real", "replaces", b"replaces"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["concurrency", b"concurrency", "experiment", b"experiment", "label", b"label", "real", b"real", "replaces", b"replaces", "request", b"request"]) -> None: ...
 
 global___JoinRequest = JoinRequest
 
@@ -91,6 +91,7 @@ class Welcome(google.protobuf.message.Message):
     ROUND_FIELD_NUMBER: builtins.int
     CLOCK_FIELD_NUMBER: builtins.int
     BURN_IN_FIELD_NUMBER: builtins.int
+    MEMBER_FIELD_NUMBER: builtins.int
     admission: global___Welcome.Admission.ValueType
     rank: builtins.int
     """Unique in the experiment. The random stream derives from it."""
@@ -100,6 +101,8 @@ class Welcome(google.protobuf.message.Message):
     """The steps of the horizon that are over. A pull is a step, and so is waiting while another member pulls."""
     burn_in: builtins.int
     """Steps to spend eliminating alone before the first Report."""
+    member: builtins.int
+    """Names the member in its calls. It is the epoch of all the work that it is given: once lost, it is never seated again."""
     @property
     def definition(self) -> brigand.proto.experiment_pb2.Definition: ...
     def __init__(
@@ -111,9 +114,10 @@ class Welcome(google.protobuf.message.Message):
         round: builtins.int = ...,
         clock: builtins.int = ...,
         burn_in: builtins.int = ...,
+        member: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["definition", b"definition"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["admission", b"admission", "burn_in", b"burn_in", "clock", b"clock", "definition", b"definition", "rank", b"rank", "round", b"round"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["admission", b"admission", "burn_in", b"burn_in", "clock", b"clock", "definition", b"definition", "member", b"member", "rank", b"rank", "round", b"round"]) -> None: ...
 
 global___Welcome = Welcome
 

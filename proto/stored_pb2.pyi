@@ -112,6 +112,7 @@ class Member(google.protobuf.message.Message):
     REGRET_FIELD_NUMBER: builtins.int
     REPLY_FIELD_NUMBER: builtins.int
     FATE_FIELD_NUMBER: builtins.int
+    REQUEST_FIELD_NUMBER: builtins.int
     id: builtins.int
     rank: builtins.int
     label: builtins.str
@@ -123,6 +124,8 @@ class Member(google.protobuf.message.Message):
     regret: builtins.float
     fate: builtins.str
     """Why it was lost."""
+    request: builtins.int
+    """JoinRequest.request."""
     @property
     def reply(self) -> brigand.proto.rounds_pb2.Directive:
         """The answer to its last report, for when that is repeated."""
@@ -140,9 +143,10 @@ class Member(google.protobuf.message.Message):
         regret: builtins.float = ...,
         reply: brigand.proto.rounds_pb2.Directive | None = ...,
         fate: builtins.str = ...,
+        request: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["reply", b"reply"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["concurrency", b"concurrency", "fate", b"fate", "handed_in_at", b"handed_in_at", "id", b"id", "joined_round", b"joined_round", "label", b"label", "pulls", b"pulls", "rank", b"rank", "regret", b"regret", "reply", b"reply"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["concurrency", b"concurrency", "fate", b"fate", "handed_in_at", b"handed_in_at", "id", b"id", "joined_round", b"joined_round", "label", b"label", "pulls", b"pulls", "rank", b"rank", "regret", b"regret", "reply", b"reply", "request", b"request"]) -> None: ...
 
 global___Member = Member
 

@@ -25,7 +25,7 @@ def _check(coordinator: RoundsCoordinator, member: Member, report: Report) -> No
     _require(report.held <= arms and report.phase <= 100, "it holds more arms, or is in a later phase, than can be")
     _require(len(set(report.dropped)) == len(report.dropped), "it drops an arm twice")
     _require(report.failed_calls < 2**40, "it has more failed calls than can be")
-    _require(0 <= report.latency_ms < math.inf and report.regret >= 0, "its latency or regret is not a possible one")
+    _require(0 <= report.latency_ms < math.inf and 0 <= report.regret < math.inf, "its latency or regret cannot be")
     if task == Directive.SAMPLE:
         _require(not report.HasField("counts") and not report.dropped, "it hands in counts where a sample was due")
         limit = 1 if coordinator.settings.reward == "bounded" else 1e200

@@ -8,6 +8,8 @@ from brigand.proto.stored_pb2 import Member, Run
 
 # Only the latest are kept, so that agents that restart all day do not grow the store.
 LOST_MEMBERS_KEPT = 100
+# Its multiples spread evenly over 64 bits.
+GOLDEN_RATIO = 0x9E3779B97F4A7C15
 
 
 class Roster:
@@ -15,7 +17,7 @@ class Roster:
 
     def __init__(self, run: Run, lease: float, now: float) -> None:
         self._run, self._lease = run, lease
-        self._members = {member.id: member for member in run.members}
+        self._index()
         self._streams: Counter[int] = Counter()
         self._absent_since = dict.fromkeys(self._members, now)
 
@@ -29,13 +31,23 @@ class Roster:
     def get(self, member_id: int) -> Member | None:
         return self._members.get(member_id)
 
+    def seated_by(self, request: JoinRequest) -> Member | None:
+        return self._by_request.get(request.request)
+
+    def _index(self) -> None:
+        self._members = {member.id: member for member in self._run.members}
+        self._by_request = {member.request: member for member in self._run.members}
+
     def seat(self, request: JoinRequest, now: float) -> Member:
         run = self._run
-        member = run.members.add(id=request.member, rank=run.next_rank, label=request.label[:100])
+        # The rank is part of the id, so that a delayed repeat of a lost member's Join cannot revive its old work.
+        member_id = (request.request + (run.next_rank + 1) * GOLDEN_RATIO) % 2**64
+        member = run.members.add(id=member_id, request=request.request, rank=run.next_rank, label=request.label[:100])
         member.concurrency, member.joined_round = max(request.concurrency, 1), run.round
         member.handed_in_at = run.current.clock
         run.next_rank += 1
-        self._members[member.id], self._absent_since[member.id] = member, now
+        self._members[member_id] = self._by_request[request.request] = member
+        self._absent_since[member_id] = now
         return member
 
     def unseat(self, member: Member, fate: str) -> None:
@@ -46,7 +58,7 @@ class Roster:
         del run.lost[:-LOST_MEMBERS_KEPT]
         self._absent_since.pop(member.id, None)
         del run.members[list(self._members).index(member.id)]
-        self._members = {member.id: member for member in run.members}
+        self._index()
 
     def is_present(self, member: Member) -> bool:
         return member.id not in self._absent_since

@@ -95,18 +95,18 @@ class RoundsCoordinator(Coordinator):
     def join(self, request: JoinRequest, now: float) -> Welcome:
         if self.run.ending:
             return Welcome(admission=Welcome.ENDED)
-        member = self.roster.get(request.member) or self._admit(request, now)
+        member = self.roster.seated_by(request) or self._admit(request, now)
         if member is None:
             return Welcome(admission=Welcome.STAND_BY)
         welcome = Welcome(definition=self.definition, rank=member.rank, round=member.joined_round)
-        welcome.clock = member.handed_in_at
+        welcome.member, welcome.clock = member.id, member.handed_in_at
         welcome.burn_in = 0 if member.joined_round else self.burn_in_steps
         return welcome
 
     def _admit(self, request: JoinRequest, now: float) -> Member | None:
         name = self.definition.name
-        if not request.member:
-            raise InputError("a member needs a random id that is not 0")
+        if not request.request:
+            raise InputError("a request to join needs a random number that is not 0")
         if not request.real and not self.definition.means:
             raise ConflictError(f"{name} has no means to simulate rewards from: give the agent --reward-fn")
         if self.run.next_rank and request.real != self.run.real:

@@ -44,8 +44,8 @@ def test_every_agent_makes_exactly_its_horizon_and_every_report_passes_the_check
     chosen = definition(means, sds, algorithm=algorithm, agents=agents, horizon=horizon, goal=goal)
     coordinator, policies = rounds_coordinator(chosen, {}, 0), []
     for member in range(1, agents + 1):
-        welcome = coordinator.join(JoinRequest(member=member), 0)
-        policies.append(make_policy(welcome, member, SimulatedSource(chosen, welcome.rank)))
+        welcome = coordinator.join(JoinRequest(request=member), 0)
+        policies.append(make_policy(welcome, SimulatedSource(chosen, welcome.rank)))
     reports = [policy.open() for policy in policies]
     with np.errstate(all="raise", under="ignore"):
         while not coordinator.over:
