@@ -1,10 +1,12 @@
 """Where the lab's work is done: on this machine's cores, or on a Ray cluster."""
 
+import importlib.util
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Protocol, TypeVar
 
+from brigand.common.errors import InputError
 from brigand.common.spec import Spec
 from brigand.lab.crew import Crew, LocalCrew
 
@@ -45,4 +47,10 @@ class ThisMachine:
 
 
 def site_for(spec: Spec) -> AbstractContextManager[Site]:
-    return nullcontext(ThisMachine())
+    if spec.ray is None:
+        return nullcontext(ThisMachine())
+    if not importlib.util.find_spec("ray"):
+        raise InputError("--ray needs Ray: pip install 'brigand[ray]'")
+    from brigand.lab.ray_site import cluster
+
+    return cluster(spec.ray, spec)

@@ -1,0 +1,89 @@
+# `docker compose up` plays one experiment, prints its result, leaves a report in ./results, and returns.
+# docs/compose.md lists the variables.
+
+x-brigand: &brigand
+  build:
+    context: .
+    args:
+      BASE: ${BRIGAND_BASE:-python:3.11-slim}
+      PACKAGES: ${PACKAGES:-}
+  entrypoint: [python, /opt/brigand/compose.py]
+  working_dir: /code
+  environment:
+    KEEP_SERVER: ${KEEP_SERVER:-}
+    # The cores are shared among the containers already.
+    OPENBLAS_NUM_THREADS: "1"
+
+# Where a reward function or a rule is looked for.
+x-code: &code ${CODE:-.}:/code:ro
+
+services:
+  server:
+    <<: *brigand
+    command:
+      - server
+      - rule=${RULE:-}
+      - advertise_pages=127.0.0.1:${PAGE_PORT:-7071}
+    ports: ["127.0.0.1:${PAGE_PORT:-7071}:7071"]
+    volumes: ["data:/data", "priors:/priors:ro", "join:/join:ro", *code]
+
+  agent:
+    <<: *brigand
+    command:
+      - agent
+      - reward_fn=${REWARD_FN:-}
+      - concurrency=${CONCURRENCY:-}
+      - delay_ms=${DELAY_MS:-}
+      - rule=${RULE:-}
+    deploy:
+      replicas: ${AGENTS:-4}
+    healthcheck: {disable: true}
+    volumes: ["join:/join:ro", *code]
+
+  experiment:
+    <<: *brigand
+    command:
+      - experiment
+      - name=${EXPERIMENT:-}
+      - arms=${ARMS:-}
+      - horizon=${HORIZON:-}
+      - algorithm=${ALGORITHM:-}
+      - seed=${SEED:-}
+      - reward=${REWARD:-}
+      - reward_range=${REWARD_RANGE:-}
+      - reward_fn=${REWARD_FN:-}
+      - goal=${GOAL:-}
+      - family=${FAMILY:-}
+      - rule=${RULE:-}
+      - budget=${BUDGET:-}
+      - stop_at=${STOP_AT:-}
+      - tolerance=${TOLERANCE:-}
+      - retries=${RETRIES:-}
+      - pull_timeout=${PULL_TIMEOUT:-}
+      - lease=${LEASE:-}
+      - patience=${PATIENCE:-}
+    depends_on:
+      server: {condition: service_healthy}
+      agent: {condition: service_started}
+    healthcheck: {disable: true}
+    # Only to begin with: it becomes the owner of this folder, so that the results are theirs.
+    user: root
+    secrets: [arms]
+    volumes: ["data:/data:ro", "join:/join", "./results:/results", *code]
+
+  priors:
+    <<: *brigand
+    profiles: [priors]
+    command: [priors]
+    volumes: ["priors:/data", "join:/join:ro", *code]
+
+secrets:
+  # No secret, but the one kind of mount for which every Compose takes any path, and makes no folder of a mistyped one.
+  arms:
+    file: ${ARMS:-docker-compose.yml}
+
+volumes:
+  data:
+  priors:
+  # All that agents see of the server: agent.url, and the experiment's name.
+  join:

@@ -1,0 +1,137 @@
+"""The lab's work on a Ray cluster: agents are actors, and simulated runs are tasks."""
+
+import logging
+import math
+import socket
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from itertools import cycle, islice
+from pathlib import Path
+from typing import Any, TypeVar
+
+import ray
+from ray.exceptions import RayError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from brigand.agent.worker import Worker
+from brigand.common.channels import CONNECT_TIMEOUT_S, trusted_certificate
+from brigand.common.errors import BrigandError, ExperimentError, InputError, UnavailableError
+from brigand.common.plugins import one_line
+from brigand.common.spec import Spec
+from brigand.common.urls import resolve, split_address
+
+Outcome = TypeVar("Outcome")
+
+CLIENT_SCHEME = "ray://"
+# A task costs about as much as a short run does, so runs beyond this many share tasks.
+MOST_TASKS = 1_000
+
+
+@contextmanager
+def cluster(address: str, spec: Spec) -> Iterator["RaySite"]:
+    """A caller that has connected to Ray itself keeps its connection, and the runtime environment that it chose."""
+    host = "" if address == "auto" else _address_facing(address)
+    with ExitStack() as stack:
+        if not ray.is_initialized():
+            stack.callback(ray.shutdown)
+            _connect(address, ship_folder=bool(spec.reward_fn or spec.rule))
+        # Only a Ray Client is off the cluster. Any other driver is on a node, whose address the other nodes know.
+        if not address.startswith(CLIENT_SCHEME):
+            host = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
+        yield RaySite(f"[{host}]" if ":" in host else host)
+
+
+def _address_facing(address: str) -> str:
+    """This machine's end of a connection to the cluster. Ray itself would try an absent one for many minutes."""
+    head = split_address(address.removeprefix(CLIENT_SCHEME))
+    try:
+        with socket.create_connection(head, CONNECT_TIMEOUT_S) as probe:
+            return str(probe.getsockname()[0])
+    except OSError as error:
+        why = (error.strerror or str(error)).lower()
+        raise UnavailableError(f"cannot reach the Ray cluster at {address}: {why}") from None
+
+
+def _connect(address: str, *, ship_folder: bool) -> None:
+    # Ray makes its copy the workers' own working directory, where the user's modules and files are then found.
+    environment = {"working_dir": str(Path.cwd())} if ship_folder else {}
+    try:
+        ray.init(address, runtime_env=environment, logging_level=logging.ERROR)
+    except (RayError, OSError, RuntimeError, ValueError) as error:
+        raise UnavailableError(f"cannot use the Ray cluster at {address}: {one_line(error)}") from error
+
+
+class RaySite:
+    def __init__(self, host: str) -> None:
+        self.host = host
+
+    def crew(self, agents: int) -> "RayCrew":
+        return RayCrew(agents)
+
+    def map(self, job: Callable[..., Outcome], arguments: Sequence[tuple[Any, ...]]) -> Iterator[Outcome]:
+        size, task = math.ceil(len(arguments) / MOST_TASKS) or 1, ray.remote(_do_each)
+        batches = [task.remote(job, arguments[first : first + size]) for first in range(0, len(arguments), size)]
+        try:
+            while batches:
+                yield from ray.get(batches[0])
+                del batches[0]
+        except RayError as error:
+            raise _cause(error) from None
+        finally:
+            for batch in batches:
+                ray.cancel(batch)
+
+
+def _do_each(job: Callable[..., Any], arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
+    return [job(*each) for each in arguments]
+
+
+class AgentActor:
+    def run(self, worker: Worker) -> None:
+        # A worker waits out any outage, but a node that cannot reach the launcher now never will.
+        trusted_certificate(resolve(worker.server))
+        worker.run()
+
+
+class RayCrew:
+    def __init__(self, agents: int) -> None:
+        # They reserve no cores: a round needs every agent, so one that queued for a core would hold up the rest.
+        actor: Any = ray.remote(num_cpus=0)(AgentActor)
+        self._actors = [actor.options(scheduling_strategy=place).remote() for place in islice(_places(), agents)]
+        self._running: list[Any] = []
+        self._errors: list[BrigandError] = []
+
+    def assign(self, worker: Worker) -> None:
+        try:
+            self._running, self._errors = [actor.run.remote(worker) for actor in self._actors], []
+        except TypeError as error:
+            raise InputError(
+                f"cannot copy the reward function to agents ({one_line(error)}); give it as module:function"
+            ) from None
+
+    def check(self) -> None:
+        ended, self._running = ray.wait(self._running, num_returns=len(self._running) or 1, timeout=0)
+        for call in ended:
+            try:
+                ray.get(call)
+            except RayError as error:
+                self._errors.append(_cause(error))
+        for failure in self._errors:
+            if isinstance(failure, InputError | UnavailableError) or len(self._errors) == len(self._actors):
+                raise failure
+
+    def close(self) -> None:
+        for actor in self._actors:
+            ray.kill(actor)
+
+
+def _places() -> Iterator[NodeAffinitySchedulingStrategy]:
+    """The nodes in turn, since Ray may pile actors that reserve nothing on one. A head with no cores is spared."""
+    nodes = [node for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]
+    working = [node for node in nodes if node["Resources"].get("CPU")] or nodes
+    return cycle(NodeAffinitySchedulingStrategy(node["NodeID"], soft=True) for node in working)
+
+
+def _cause(error: RayError) -> BrigandError:
+    cause = getattr(error, "cause", None) or error
+    return cause if isinstance(cause, BrigandError) else ExperimentError(f"the work failed on Ray: {one_line(cause)}")
