@@ -8,6 +8,7 @@ from typing import Any
 from brigand.common.results import Result
 
 UNFINISHED = ("waiting", "running", "stopping")
+SLIGHT_CHANCE = 0.001
 NAME_CHARS = 60
 CAUSES_SHOWN = 10
 
@@ -27,7 +28,9 @@ def ending(result: Result) -> str:
 
 def chance(probability: float) -> str:
     """Never rounded to certainty."""
-    return "over 99.9%" if probability > 0.999 else "under 0.1%" if probability < 0.001 else f"{probability:.1%}"
+    if probability > 1 - SLIGHT_CHANCE:
+        return "over 99.9%"
+    return "under 0.1%" if probability < SLIGHT_CHANCE else f"{probability:.1%}"
 
 
 def estimate(mean: float, interval: list[float]) -> tuple[str, str]:
@@ -67,9 +70,13 @@ def series_note(result: Result) -> str:
 
 
 def leading_arms(result: Result, most: int) -> list[str]:
-    """By their chance of being best, and where that is next to nothing, by the pulls that they earned."""
-    chances, pulls = result.p_best, result.pulls
-    return heapq.nlargest(most, chances, key=lambda arm: (round(chances[arm] or 0, 3), pulls[arm]))
+    """By their chance of being best, and where that is next to nothing, by their means."""
+    chances, means, sign = result.p_best, result.means, -1 if result.spec["goal"] == "minimize" else 1
+
+    def standing(arm: str) -> tuple[float, float]:
+        return max(chances[arm] or 0, SLIGHT_CHANCE), -math.inf if means[arm] is None else sign * means[arm]
+
+    return heapq.nlargest(most, chances, key=standing)
 
 
 def arm_cells(result: Result, arm: str) -> tuple[str, str, str, str]:

@@ -37,6 +37,7 @@ log = logging.getLogger(__name__)
 
 DEFAULT_LISTEN = "127.0.0.1:7070"
 TICK_S = 0.5
+UNWIND_S = 1.0
 
 
 @dataclass
@@ -92,6 +93,9 @@ class Server:
                 await asyncio.wrap_future(self._finished)
         except Exception as error:
             started.set_exception(error)
+        # Calls that were cut off need a moment to unwind; gRPC prints a traceback for each that the loop cancels.
+        if unwinding := asyncio.all_tasks() - {asyncio.current_task()}:
+            await asyncio.wait(unwinding, timeout=UNWIND_S)
 
     async def _start(self, stack: AsyncExitStack) -> None:
         folder = Path(self.data)

@@ -44,7 +44,7 @@ def _short(value: float, step: float) -> str:
 class LinearAxis:
     def __init__(self, title: str, values: Sequence[float]) -> None:
         low, high = min(values), max(values)
-        if 0 < low < high / 2:
+        if 0 < low < high / 2 or 0 < low == high:
             low = 0
         span = high - low or abs(high) or 1
         power = 10.0 ** math.floor(math.log10(span / 5))
@@ -91,6 +91,15 @@ class Chart:
 
     def path(self, points: Iterable[Sequence[float]]) -> str:
         return " ".join(f"{self.x.place(x)},{100 - self.y.place(y):.2f}" for x, y, *_ in points)
+
+    def has_room(self, line: Series) -> bool:
+        """Whether it is a lone point whose label would not run into that of an earlier one."""
+        x, y, _ = line.points[0]
+        earlier = (other.points[0] for other in self.lines[: self.lines.index(line)])
+        return len(line.points) == 1 and not any(
+            abs(self.x.place(x) - self.x.place(point.x)) < 25 and abs(self.y.place(y) - self.y.place(point.y)) < 6
+            for point in earlier
+        )
 
     def band(self, line: Series) -> str:
         """Out along the low ends, and back along the high ones."""

@@ -13,7 +13,7 @@ MOST_ROWS = 500
 
 
 def experiment_page(result: Result, *, served: bool = False) -> str:
-    arms, fates = wording.leading_arms(result, ARMS_SHOWN), wording.fates(result)
+    arms = wording.leading_arms(result, ARMS_SHOWN)
     ends = [end for arm in arms for end in result.intervals[arm] or ()]
     # Agents in trouble come first, so that they are among those shown.
     agents = sorted(result.agent_table, key=lambda agent: agent["health"] not in ("lost", "silent"))
@@ -24,7 +24,7 @@ def experiment_page(result: Result, *, served: bool = False) -> str:
         polls=served and (result.state in wording.UNFINISHED or result.spec.get("live")),
         result=result,
         arms=arms,
-        fates=fates,
+        fates=wording.fates(result),
         scale=LinearAxis("mean", ends) if ends else None,
         learning=[_all_arms(result), *_narrowing(result), _regret(result)],
         talking=_communication(result.round_table),
@@ -42,14 +42,11 @@ def _all_arms(result: Result) -> Chart | None:
         return None
     pulled.sort(key=result.means.get, reverse=result.spec["goal"] == "maximize")
     points = [Point(rank, result.means[arm], result.intervals[arm]) for rank, arm in enumerate(pulled, 1)]
-    return chart(f"All {len(pulled):,} arms tried, with 95% intervals", "rank", "mean", [Series("", points)])
+    return chart(f"All {len(pulled):,} arms tried", "rank", "mean and 95% interval", [Series("", points)])
 
 
 def _narrowing(result: Result) -> list[Chart | None]:
-    rounds = result.round_table
-    if result.algorithm == "pooled":
-        left = series("", ((row["round"], row["arms_left"]) for row in rounds))
-        return [chart("Arms still in play", "round", "arms", [left], log="y")]
+    rounds = [row for row in result.round_table if row["kind"] not in ("pooled", "final")]
     thetas = {row["phase"]: row["theta"] for row in rounds if row["theta"] is not None}
     counts = {row["phase"]: row["arms_left"] for row in rounds}
     return [

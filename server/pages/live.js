@@ -1,10 +1,11 @@
-// Keeps a served page up to date by asking for it again, while it is in view.
+// Keeps a served page up to date by asking for it again, while it is in view and no text is being copied.
 const EVERY_MS = 2000;
 let last = "";
 
 function show(html) {
   const old = document.querySelector("main");
   const fresh = new DOMParser().parseFromString(html, "text/html").querySelector("main");
+  if (!fresh) throw new Error("the server refused");
   for (const fold of old.querySelectorAll("details[open]")) fresh.querySelector(`#${fold.id}`)?.setAttribute("open", "");
   const scrolled = [...old.querySelectorAll(".scroll")].map((box) => box.scrollLeft);
   old.replaceWith(fresh);

@@ -69,6 +69,8 @@ def _experiment_tables(result: Result) -> dict[str, list[Row]]:
 def _arm_row(result: Result, arm: str) -> Row:
     low, high = result.intervals[arm] or (None, None)
     row = {"arm": arm, "pulls": result.pulls[arm], "rewards": result.rewards[arm], "mean": result.means[arm]}
+    if "decisions" in result:
+        row["decisions"] = result.decisions[arm]
     return row | {"low": low, "high": high, "p_best": result.p_best[arm]}
 
 

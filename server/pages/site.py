@@ -84,10 +84,6 @@ class Site:
 
     async def _listing_page(self, after: str) -> str:
         entries = self._registry.listing(after, ROWS_LISTED + 1).entries
-        try:
-            families, trouble = await self._services.families(), None
-        except BrigandError as error:
-            families, trouble = [], error
         return await asyncio.to_thread(
             render,
             "listing.html",
@@ -95,8 +91,7 @@ class Site:
             polls=True,
             experiments=entries,
             stored=len(self._registry),
-            families=families,
-            trouble=trouble,
+            families=await self._services.families(),
             most=ROWS_LISTED,
         )
 

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
+from operator import itemgetter
 from typing import Any
 
-from brigand.common import wording
 from brigand.common.results import Result
+from brigand.common.wording import amount
 from brigand.server.pages.charts import Chart, Point, Series, chart, series
 from brigand.server.pages.rendering import render, toml
 
@@ -66,9 +67,12 @@ def _headline(results: list[Result], varied: list[str]) -> str:
         winners = [run["best_arm"] for result in results for run in result.run_table]
         winner = max(dict.fromkeys(winners), key=winners.count)
         return f"{winner or 'No arm'} was named best in {winners.count(winner):,} of {len(winners):,} runs."
-    least = min(results, key=lambda result: result.regret)
-    cost = f"{wording.amount(least.regret)}, for {wording.amount(least.messages)} messages"
-    return f"The least regret came with {_label(least, varied)}: {cost}." if varied else f"The mean regret is {cost}."
+    if not varied:
+        return f"The mean regret is {amount(results[0].regret)}, for {amount(results[0].messages)} messages."
+    least, *_, most = (
+        f"{amount(result.regret)} ({_label(result, varied)})" for result in sorted(results, key=itemgetter("regret"))
+    )
+    return f"The mean regret ranges from {least} to {most}."
 
 
 def _against_communication(results: list[Result], varied: list[str]) -> Chart | None:
@@ -86,7 +90,7 @@ def _curves(results: list[Result], varied: list[str]) -> Iterator[Chart | None]:
     for setting, group in islice(groups.items(), MOST_CURVE_CHARTS):
         lines = [Series(_label(result, compared), _banded(result.get("curve", []))) for result in group]
         title = f"Regret over time, with {setting}" if setting else "Regret over time"
-        yield chart(title, "pulls by the fleet", "regret", lines, log="xy")
+        yield chart(title, "pulls by the fleet", "regret", lines)
 
 
 def _banded(curve: list[dict[str, float]]) -> list[Point]:

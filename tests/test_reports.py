@@ -1,0 +1,137 @@
+"""Reports written to a folder: the page, its tables, and users' text in both."""
+
+import csv
+import html
+import json
+import re
+import stat
+from pathlib import Path
+
+import pytest
+from conftest import cli, cli_json
+from hypothesis import given
+from hypothesis import strategies as st
+
+import brigand
+from brigand.common.tables import ArmsTable
+from brigand.lab import simulator, sweep
+from brigand.server.pages.charts import chart, series
+from brigand.server.pages.report import write_report
+from brigand.server.summary import summarizer
+
+AWKWARD = ["<script>alert(1)</script>", "[bold]", "=cmd()", " @SUM(1)", 'a;=b,"c"']
+
+
+def rows(path):
+    with Path(path).open(encoding="utf-8", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def page(folder):
+    return Path(folder, "report.html").read_text("utf-8")
+
+
+def chart_titles(folder):
+    return [html.unescape(title) for title in re.findall("<h3>(.*?)</h3>", page(folder))]
+
+
+def save_spec(folder):
+    Path("again.toml").write_text(html.unescape(re.search('id="spec">(.*?)</pre>', page(folder), re.DOTALL)[1]))
+    return "again.toml"
+
+
+def test_a_run_leaves_a_report_that_agrees_with_it_and_can_repeat_it():
+    (result,) = cli_json("run", "--agents", 2, "--horizon", 5000, "--out", "new/out")
+
+    assert f"The best arm is {result.best_arm}" in page("new/out")
+    assert "The slowest was agent" in page("new/out")
+    assert {"θ*, the fleet's largest sample", "Arms left", "Regret over time"} <= set(chart_titles("new/out"))
+    assert not re.search(r"https?://|<script|src=", page("new/out"))
+    assert {row["arm"]: int(row["pulls"]) for row in rows("new/out/arms.csv")} == result.pulls
+    assert sum(int(row["bytes"]) for row in rows("new/out/rounds.csv")) == result.bytes
+    assert [agent["pulls"] for agent in json.loads(Path("new/out/agents.json").read_text())] == [5000, 5000]
+    assert brigand.simulate(save_spec("new/out"), runs=1).pulls == result.pulls
+
+
+def test_awkward_names_stay_text_in_the_page_the_terminal_and_a_spreadsheet(server):
+    with brigand.Agent("<i>live</i>", arms=AWKWARD, server=server.url) as agent:
+        for number in range(200):
+            agent.reward(agent.choose(), number % 2)
+        agent.flush()
+    cli("report", "<i>live</i>", "--server", server.agent_file, "--out", "out", umask=0o022)
+
+    assert "<script" not in page("out")
+    assert "<i>live" not in page("out")
+    assert all(name in html.unescape(page("out")) for name in AWKWARD)
+    assert [row["arm"] for row in rows("out/arms.csv")] == [*AWKWARD[:2], "'=cmd()", "' @SUM(1)", AWKWARD[4]]
+    assert [row["arm"] for row in json.loads(Path("out/arms.json").read_text())] == AWKWARD
+    assert {stat.S_IMODE(path.stat().st_mode) for path in Path("out").iterdir()} == {0o644}
+    printed = cli("status", "<i>live</i>", "--server", server.agent_file).stdout
+    assert all(name in printed for name in AWKWARD)
+
+
+def test_an_experiment_that_has_not_begun_has_a_report(server):
+    server.admin.create("idle", agents=2)
+    write_report(server.admin.status("idle", details=True), "out")
+    assert "No rewards have been handed in." in page("out")
+    with pytest.raises(brigand.InputError, match="details=True"):
+        write_report(server.admin.status("idle"), "out")
+
+
+@pytest.mark.parametrize("command", ["run", "simulate"])
+def test_a_folder_that_cannot_be_written_is_refused_before_the_work(command):
+    Path("taken").touch()
+    done = cli(command, "--out", "taken", status=2)
+    assert (done.stdout, done.stderr) == ("", "brigand: cannot write a report in taken: it is a file\n")
+
+
+def test_a_simulated_sweep_compares_algorithms_and_has_a_row_for_each_run():
+    lists = "--algorithm", "elimination,independent", "--agents", "2,4"
+    results = cli_json("simulate", *lists, "--horizon", 1000, "--runs", 3, "--out", "out")
+
+    assert chart_titles("out") == [
+        "Regret against communication",
+        "Regret over time, with 2 agents",
+        "Regret over time, with 4 agents",
+        "Regret against agents",
+        "Rounds against agents",
+    ]
+    runs = rows("out/runs.csv")
+    assert len(runs) == 12
+    assert sum(float(run["regret"]) for run in runs[:3]) / 3 == pytest.approx(results[0].regret)
+    assert [again.regret for again in brigand.simulate(save_spec("out"))] == [result.regret for result in results]
+
+
+def test_a_sweep_of_budgets_can_be_repeated_from_its_page():
+    results = brigand.simulate(budget=[200, 400], runs=2)
+    write_report(results, "out")
+    assert [again.regret for again in brigand.simulate(save_spec("out"))] == [result.regret for result in results]
+
+
+def test_a_real_sweep_plots_latency_against_delay():
+    write_report(brigand.run(arms={"a": 0.2, "b": 0.6}, agents=1, horizon=300, delay_ms=[0, 2]), "out")
+    assert "Latency against delay in ms" in chart_titles("out")
+    assert [float(run["delay_ms"]) for run in rows("out/runs.csv")] == [0, 2]
+
+
+def test_a_series_of_tasks_lists_them():
+    Path("tasks.csv").write_text("task,arm,mean\nmonday,a,0.2\nmonday,b,0.7\ntuesday,a,0.7\ntuesday,b,0.2\n")
+    write_report(brigand.run(arms="tasks.csv", agents=1, horizon=500, seed=1), "out")
+    assert [(task["name"], task["best_arm"]) for task in rows("out/tasks.csv")] == [("monday", "b"), ("tuesday", "a")]
+    assert "tuesday" in page("out")
+
+
+def test_the_page_of_a_large_experiment_is_small_and_its_tables_are_whole():
+    (spec,), _ = sweep.combinations(None, {"agents": 600, "horizon": 40, "seed": 1})
+    table = ArmsTable([f"arm {number}" for number in range(20_000)], [n / 20_000 for n in range(20_000)])
+    (definition,) = sweep.definitions(spec, [table])
+    write_report(summarizer(simulator.play(definition), now=0, details=True)(), "out")
+    assert len(page("out")) < 400_000
+    assert (len(rows("out/arms.csv")), len(rows("out/agents.csv"))) == (20_000, 600)
+
+
+@given(st.lists(st.floats(-1e100, 1e100), min_size=1, max_size=5), st.sampled_from(["", "y"]))
+def test_any_values_fall_inside_their_chart(values, log):
+    axis = chart("title", "x", "y", [series("", enumerate(values))], log=log).y
+    assert all(0 <= axis.place(value) <= 100 for value in values)
+    assert 2 <= len(axis.ticks) <= 8
