@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 from conftest import cli, cli_json
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 import brigand
@@ -130,6 +130,8 @@ def test_the_page_of_a_large_experiment_is_small_and_its_tables_are_whole():
     assert (len(rows("out/arms.csv")), len(rows("out/agents.csv"))) == (20_000, 600)
 
 
+@example([5e-324], "")
+@example([1e20, 1e20 + 2**14], "")
 @given(st.lists(st.floats(-1e100, 1e100), min_size=1, max_size=5), st.sampled_from(["", "y"]))
 def test_any_values_fall_inside_their_chart(values, log):
     axis = chart("title", "x", "y", [series("", enumerate(values))], log=log).y

@@ -35,7 +35,7 @@ def _short(value: float, step: float) -> str:
     if value == 0:
         return "0"
     if step < 1e-6 or step >= 1e15:
-        return f"{value:.3g}"
+        return f"{value:.12g}"
     unit, suffix = next((pair for pair in _SUFFIXES if abs(value) >= pair[0] and step * 10 >= pair[0]), (1, ""))
     decimals = max(-math.floor(math.log10(step / unit) + 1e-9), 0)
     return f"{value / unit:,.{decimals}f}".removesuffix(".0" if suffix else "") + suffix
@@ -46,7 +46,8 @@ class LinearAxis:
         low, high = min(values), max(values)
         if 0 < low < high / 2 or 0 < low == high:
             low = 0
-        span = high - low or abs(high) or 1
+        # Differences finer than these are lost in rounding.
+        span = max(high - low or abs(high) or 1, abs(high) * 1e-10, 1e-300)
         power = 10.0 ** math.floor(math.log10(span / 5))
         step = next(power * factor for factor in (1, 2, 5, 10, 20) if power * factor * 5 >= span)
         if all(float(value).is_integer() for value in values):

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
 from typing import NamedTuple
 
 import uvicorn
@@ -27,6 +28,8 @@ from brigand.server.services import Services
 
 ROWS_LISTED = 200
 PAGES_KEPT = 16
+# A prior service that hangs must not hold up every page.
+FAMILIES_PATIENCE_S = 2.0
 # A page is served again for this many times as long as it took to make, within these limits.
 REST_RATIO = 40
 LEAST_REST_S, MOST_REST_S = 1.0, 60.0
@@ -84,6 +87,9 @@ class Site:
 
     async def _listing_page(self, after: str) -> str:
         entries = self._registry.listing(after, ROWS_LISTED + 1).entries
+        families = []
+        with suppress(TimeoutError):
+            families = await asyncio.wait_for(self._services.families(), FAMILIES_PATIENCE_S)
         return await asyncio.to_thread(
             render,
             "listing.html",
@@ -91,7 +97,7 @@ class Site:
             polls=True,
             experiments=entries,
             stored=len(self._registry),
-            families=await self._services.families(),
+            families=families,
             most=ROWS_LISTED,
         )
 

@@ -6,19 +6,19 @@ from operator import itemgetter
 from typing import Any
 
 from brigand.common.results import Result
-from brigand.common.wording import amount
+from brigand.common.wording import amount, counted
 from brigand.server.pages.charts import Chart, Point, Series, chart, series
 from brigand.server.pages.rendering import render, toml
 
 MOST_CURVE_CHARTS = 6
 MOST_RUNS = 1_000
 # The options that a sweep can vary: what each is called on an axis, and in a legend.
-OPTIONS = {
-    "algorithm": ("algorithm", "{}"),
-    "agents": ("agents", "{:,} agents"),
-    "horizon": ("horizon", "horizon {:,}"),
-    "budget": ("budget", "budget {:,}"),
-    "delay_ms": ("delay in ms", "{:g} ms delay"),
+OPTIONS: dict[str, tuple[str, Callable[[Any], str]]] = {
+    "algorithm": ("algorithm", str),
+    "agents": ("agents", lambda agents: counted(agents, "agent")),
+    "horizon": ("horizon", "horizon {:,}".format),
+    "budget": ("budget", "budget {:,}".format),
+    "delay_ms": ("delay in ms", "{:g} ms delay".format),
 }
 _MEASURES: dict[tuple[str, str], Callable[[Result], float | None]] = {
     ("Regret", "regret"): lambda result: result.regret,
@@ -52,7 +52,7 @@ def sweep_page(results: list[Result]) -> str:
 
 
 def _label(result: Result, keys: Iterable[str]) -> str:
-    return ", ".join(OPTIONS[key][1].format(options_of(result)[key]) for key in keys)
+    return ", ".join(OPTIONS[key][1](options_of(result)[key]) for key in keys)
 
 
 def _grouped(results: list[Result], keys: list[str]) -> dict[str, list[Result]]:
