@@ -18,7 +18,7 @@ FIRST_DOUBT_PULLS = 200
 def earning_shares(model: RewardModel, evidence: Evidence, priors: ArmPriors | None) -> Array:
     """Shares that keep regret low: sharpened Thompson sampling, with a floor that keeps it from locking on."""
     posterior = model.posterior(evidence, priors)
-    shares = chances_of_best(posterior.sharpened(SHARPNESS))
+    shares = chances_of_best(posterior.sharpened(SHARPNESS * (priors.boldness if priors else 1)))
     floor = _exploration_floor(posterior, evidence.pulls)
     return np.asarray(shares * (1 - floor.sum()) + floor)
 

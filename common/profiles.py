@@ -8,8 +8,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from brigand.common.evidence import Array, Evidence
-from brigand.common.rewards import Gaussian
+from brigand.common.rewards import Gaussian, blend
+from brigand.proto.families_pb2 import Profile
 
+# The chance that the family's offsets say nothing about a task.
+UNLIKE_SHARE = 0.01
 # How far, in log-odds, a reading may lie from the rate at which it was taken.
 LONGEST_STEP = 3.0
 # A task may stray further than its family has, so each variance is multiplied by an unknown one of these. Their prior
@@ -32,11 +35,11 @@ class Readings:
         return np.asarray(self.precisions / (1 + self.precisions * variances))
 
 
-def rate_readings(pulls: Array, successes: Array) -> Readings:
-    """The binomial likelihood, expanded at each arm's rate shrunk toward the task's, so that 0 of 3 is finite."""
-    pooled = (successes.sum() + 0.5) / (pulls.sum() + 1)
-    borrowed = 1 / min(pooled, 1 - pooled)
-    wins, losses = successes + borrowed * pooled, pulls - successes + borrowed * (1 - pooled)
+def rate_readings(pulls: Array, successes: Array, offsets: Array) -> Readings:
+    """The binomial likelihood, expanded at each rate shrunk by one event toward what its offset leads one to expect."""
+    pooled_odds = (successes.sum() + 0.5) / (pulls.sum() - successes.sum() + 0.5)
+    odds = pooled_odds * np.exp(np.clip(offsets - pulls @ offsets / max(pulls.sum(), 1e-300), -30, 30))
+    wins, losses = successes + np.maximum(odds, 1), pulls - successes + np.maximum(1 / odds, 1)
     rates = wins / (wins + losses)
     slopes = successes - pulls * rates
     precisions = np.maximum(pulls * rates * (1 - rates), np.abs(slopes) / LONGEST_STEP)
@@ -60,14 +63,24 @@ def normalized(log_weights: Array) -> Array:
     return np.asarray(weights / weights.sum())
 
 
-def shifted(readings: Readings, centres: Array, variances: Array, level_variance: float) -> tuple[Array, Array]:
-    """Each arm's prior mean and variance, once the task's level and how far its arms stray are fitted to the readings.
+def fitted(profile: Profile, offsets: Array, variances: Array, readings: Readings) -> tuple[Array, Array]:
+    """Each arm's prior mean and variance in the task that gave these readings, which may be unlike its family."""
+    if not readings.precisions.any():
+        return profile.level + offsets, variances
+    strangers = np.full(len(offsets), profile.level), np.full(len(offsets), profile.newcomer_variance)
+    kin_fit, as_kin = _shifted(readings, profile.level + offsets, variances, profile.level_variance)
+    strangers_fit, as_strangers = _shifted(readings, *strangers, profile.level_variance)
+    return blend(np.asarray(np.log(1 / UNLIKE_SHARE - 1) + kin_fit - strangers_fit), as_kin, as_strangers)
 
-    What is still unknown about the level before any reading moves all arms alike, so it is left out of their variances.
+
+def _shifted(
+    readings: Readings, centres: Array, variances: Array, level_variance: float
+) -> tuple[float, tuple[Array, Array]]:
+    """The log-likelihood; and the arms' means and variances, with the task's level and how far its arms stray fitted.
+
+    What is unknown about the level before any reading moves all arms alike, so it is left out of their variances.
     """
     seen = np.flatnonzero(readings.precisions)
-    if not len(seen):
-        return centres, variances
     readings = Readings(readings.values[seen] - centres[seen], readings.precisions[seen])
     # Rows are widenings of the arms' variances, and columns those of the level's.
     weights = readings.weights(_WIDENINGS[:, None] * variances[seen])
@@ -75,8 +88,8 @@ def shifted(readings: Readings, centres: Array, variances: Array, level_variance
     shift = weights @ readings.values[:, None] / precision
     misfit = (weights * (readings.values - shift) ** 2 - np.log(weights)).sum(axis=1, keepdims=True)
     doubt = 1 + precision * (_WIDENINGS * level_variance)
-    fit = -0.5 * (misfit + np.log(doubt) + shift * shift * precision / doubt)
-    belief = normalized(fit + _WIDENING_PRIOR[:, None] + _WIDENING_PRIOR)
-    trust = 1 - 1 / doubt
+    fit = _WIDENING_PRIOR[:, None] + _WIDENING_PRIOR - 0.5 * (misfit + np.log(doubt) + shift**2 * precision / doubt)
+    belief, trust = normalized(fit), 1 - 1 / doubt
     widening = np.exp(belief.sum(axis=1) @ _LOG_WIDENINGS)
-    return centres + (belief * trust * shift).sum(), widening * variances + (belief * trust * trust / precision).sum()
+    moments = centres + (belief * trust * shift).sum(), widening * variances + (belief * trust**2 / precision).sum()
+    return float(fit.max() - np.log(belief.max())), moments

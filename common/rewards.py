@@ -1,7 +1,7 @@
 """The two reward models: how evidence in the user's units, and a prior, become a posterior over scores."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -26,9 +26,13 @@ class ArmPriors:
     # For Gaussian rewards, the variance of one reward if it is known from elsewhere, and how many pulls that is worth.
     noise: float = 0.0
     noise_pulls: float = 0.0
+    # For bounded rewards, the rate to expect of an arm about which the prior is wrong, if not the arm's own mean.
+    typical: float = 0.0
+    # How much more than usual the pooled algorithm sharpens a posterior that rests on this prior.
+    boldness: float = 1.0
 
     def __getitem__(self, arms: Array) -> "ArmPriors":
-        return ArmPriors(self.mean[arms], self.variance[arms], self.flat_share, self.noise, self.noise_pulls)
+        return replace(self, mean=self.mean[arms], variance=self.variance[arms])
 
 
 class RewardModel(ABC):
@@ -156,7 +160,7 @@ class Gaussian(RewardModel):
         return Student(self.to_reward(mean), np.sqrt(uncertainty), freedom, variance)
 
 
-def _blend(log_odds: Array, trusted: tuple[Array, Array], flat: tuple[Array, Array]) -> tuple[Array, Array]:
+def blend(log_odds: Array, trusted: tuple[Array, Array], flat: tuple[Array, Array]) -> tuple[Array, Array]:
     """The mean and variance of a mixture of two beliefs, each a mean and variance, given the odds of the first."""
     doubt = np.exp(-np.logaddexp(0, log_odds))
     gap = flat[0] - trusted[0]
@@ -179,16 +183,16 @@ def _beta_with(mean: Array, variance: Array) -> tuple[Array, Array]:
 
 
 def _hedged_beta(wins: Array, losses: Array, priors: ArmPriors) -> tuple[Array, Array]:
-    """The Beta nearest to the posterior under a mixture of the prior and a broad one of the same mean."""
+    """The Beta nearest to the posterior under a mixture of the prior and a broad one."""
     from scipy.special import betaln  # Slow to import, and only needed with a prior.
 
     mean = np.clip(priors.mean, 1e-9, 1 - 1e-9)
     alpha, beta = _beta_with(mean, priors.variance)
-    broad_alpha, broad_beta = _beta_with(mean, np.ones(1))
+    broad_alpha, broad_beta = _beta_with(np.clip(priors.typical or mean, 1e-9, 1 - 1e-9), np.ones(1))
     log_odds = _prior_log_odds(priors) + betaln(alpha + wins, beta + losses) - betaln(alpha, beta)
     log_odds -= betaln(broad_alpha + wins, broad_beta + losses) - betaln(broad_alpha, broad_beta)
     trusted = _beta_moments(alpha + wins, beta + losses)
-    return _beta_with(*_blend(log_odds, trusted, _beta_moments(broad_alpha + wins, broad_beta + losses)))
+    return _beta_with(*blend(log_odds, trusted, _beta_moments(broad_alpha + wins, broad_beta + losses)))
 
 
 def _hedged_normal(observed: Array, precision: Array, priors: ArmPriors, noise: float) -> tuple[Array, Array]:
@@ -203,4 +207,4 @@ def _hedged_normal(observed: Array, precision: Array, priors: ArmPriors, noise: 
     fit, trusted = update(priors.variance)
     # Widening by the surprise gives the broad prior heavy tails: no offset is too far for it.
     broad_fit, broad = update(priors.variance + noise + surprise * surprise)
-    return _blend(_prior_log_odds(priors) + fit - broad_fit, trusted, broad)
+    return blend(_prior_log_odds(priors) + fit - broad_fit, trusted, broad)

@@ -60,9 +60,11 @@ def run(spec: SpecFile = None, *, observer: Observer | None = None, **options: A
 
 @contextmanager
 def _local_server(host: str, observer: Observer | None, family: str | None) -> Iterator[Server]:
+    # Without an observer, nobody would learn the pages' address.
+    priors, pages = home() if family else None, "127.0.0.1:0" if observer else False
     with (
         tempfile.TemporaryDirectory(prefix="brigand-") as data,
-        Server(data, listen=f"{host}:0", priors=home() if family else None) as server,
+        Server(data, listen=f"{host}:0", priors=priors, pages=pages) as server,
     ):
         yield server
 

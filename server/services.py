@@ -130,8 +130,11 @@ class Services:
         if seed.arms and not self._registry.find(seed.name, time.time()):
             seeded = Definition(name=seed.name, arms=seed.arms, settings=seed.settings)
             seeded.settings.live = True
-            with suppress(ConflictError):  # Another agent was quicker.
+            try:
                 await self.create(seeded)
+            except ConflictError:
+                if not self._registry.find(seed.name, time.time()):  # Or else another agent was quicker.
+                    raise
         coordinator, now = _live(self._named(seed.name)), time.time()
         coordinator.check_agrees(seed.settings)
         registration = Registration(experiment=coordinator.definition.uid, agent=self._registry.new_id())

@@ -5,6 +5,8 @@ over a grid. A task's level is fitted once, when it arrives, to the offsets as t
 the rest is the Gaussian hierarchy of Meta-TS at each point of the grid.
 """
 
+from typing import Any
+
 import numpy as np
 
 from brigand.common.evidence import Array, Evidence
@@ -16,21 +18,32 @@ from brigand.server.families.models import Model, Sums
 
 # The variances tried: in log-odds, or for Gaussian rewards in units of the first task's. Stored sums depend on them.
 GRID = 2.0 ** np.arange(-16, 11)
-# Before any task, each standard deviation is half-Cauchy with this scale.
-TYPICAL_SD = 0.3
 # The family's variance of one reward counts as this many of a new task's pulls.
 NOISE_PULLS = 12.0
 # In the grid's units. A wilder reading would leave rounding errors in the sums when it is taken out again.
 WILDEST = 1e4
 _ARMS_AT_ONCE = 2_000
-_GRID_PRIOR = 0.5 * np.log(GRID) - np.log1p(GRID / TYPICAL_SD**2)
 _WHOLE = np.dtype(
     [
         *((name, "<f8") for name in ("tasks", "origin", "unit", "noise")),
-        ("levels", "<f8", (3, len(GRID))),  # `_moments` of the tasks' levels, at each τ²
-        ("fit", "<f8", (len(GRID), len(GRID))),  # The log-likelihood of each σ0² and σq²
+        ("fit", "<f8", (len(GRID), len(GRID))),  # The log-likelihood of each σ0² and σq², given the levels
+        ("levels", "<f8", (3, len(GRID), len(GRID))),  # `_moments` of the levels, at each σ0² and τ²
     ]
 )
+
+
+def _whole(sums: Sums) -> Any:
+    """A view, by name, through which they can be changed."""
+    return sums.whole.view(_WHOLE)[0]
+
+
+def _half_cauchy(scale: float) -> Array:
+    """Log-chances on the grid, for a standard deviation whose median is `scale`."""
+    return np.asarray(0.5 * np.log(GRID) - np.log1p(GRID / scale**2))
+
+
+# Whoever names a family says that its tasks are alike, so before any evidence they differ less than its arms do.
+_DEVIATION_PRIOR, _OFFSET_PRIOR, _LEVEL_PRIOR = _half_cauchy(0.1), _half_cauchy(0.5), _half_cauchy(0.3)
 
 
 def _moments(readings: Readings) -> Array:
@@ -40,41 +53,77 @@ def _moments(readings: Readings) -> Array:
     return np.array([weights, weights * values, -0.5 * (np.log1p(precisions * GRID) + weights * values * values)])
 
 
-def _offsets_fit(rows: Array) -> Array:
-    """What integrating these arms' offsets out adds to the log-likelihood of each σ0² and σq²."""
-    fit = np.zeros((len(GRID), len(GRID)))
-    for first in range(0, len(rows), _ARMS_AT_ONCE):
-        precision, weighted = np.hsplit(rows[first : first + _ARMS_AT_ONCE, :, None], 2)
-        gain = 1 + np.maximum(precision, 0) * GRID
-        fit += 0.5 * (weighted * weighted * GRID / gain - np.log(gain)).sum(axis=0)
-    return fit
-
-
 def _typical(belief: Array) -> Array:
-    """The variance to act on, given chances on the grid along the last axis. Its plain mean may be all tail."""
-    return np.asarray((belief @ np.sqrt(GRID) / np.maximum(belief.sum(axis=-1), 1e-300)) ** 2 + 1e-12)
+    """The variance to act on, given chances on the grid along the last axis: a plain mean could be all tail."""
+    return np.asarray(np.exp(belief @ np.log(GRID)))
 
 
-def _offsets(sums: Sums) -> tuple[Normal, float, float]:
-    """The arms' offsets, σ0² and σq²."""
-    belief = normalized(sums.whole.view(_WHOLE)[0]["fit"] + _GRID_PRIOR[:, None] + _GRID_PRIOR)
-    chances = belief.sum(axis=1)
-    precision, weighted = np.hsplit(sums.rows, 2)
-    each = normal_posterior(precision, weighted, _typical(belief))
-    means = each.mean @ chances
-    variances = (each.variance + (each.mean - means[:, None]) ** 2) @ chances
-    return Normal(means, variances), float(_typical(chances)), float(chances @ _typical(belief))
+def _by_row(log_weights: Array) -> tuple[Array, Array]:
+    """The log of each row's sum, and the chances within each row."""
+    peaks = log_weights.max(axis=1, keepdims=True)
+    weights = np.exp(log_weights - peaks)
+    sums = weights.sum(axis=1, keepdims=True)
+    return (peaks + np.log(sums))[:, 0], weights / sums
 
 
-def _level(levels: Array) -> tuple[float, float]:
-    """The mean and variance of a new task's level, under a flat prior on μ."""
-    precision, weighted, fit = np.maximum(levels[0], 1e-300), levels[1], levels[2]
-    belief = normalized(_GRID_PRIOR + fit + 0.5 * (weighted * weighted / precision - np.log(precision)))
-    return float(belief @ (weighted / precision)), float(_typical(belief) + (belief @ precision**-0.5) ** 2)
+class _Beliefs:
+    """What follows from the sums, in the grid's units."""
+
+    def __init__(self, sums: Sums) -> None:
+        whole = _whole(sums)
+        precision, weighted, fit = whole["levels"]
+        # μ has a flat prior, and is integrated out.
+        precision = np.maximum(precision, 1e-300)
+        levels_fit, of_levels = _by_row(_LEVEL_PRIOR + fit + 0.5 * (weighted**2 / precision - np.log(precision)))
+        offsets_fit, of_offsets = _by_row(_OFFSET_PRIOR + whole["fit"])
+        chances = normalized(_DEVIATION_PRIOR + levels_fit + offsets_fit)
+        of_levels *= chances[:, None]
+
+        self.deviation_variance = float(_typical(chances))
+        self.offset_variance = float(_typical(chances @ of_offsets))
+        self.level = float((of_levels * weighted / precision).sum())
+        self.level_variance = float(_typical(of_levels.sum(axis=0)) + 1 / (of_levels * precision).sum())
+        precision, weighted = np.hsplit(sums.rows, 2)
+        each = normal_posterior(precision, weighted, _typical(of_offsets))
+        means = each.mean @ chances
+        self.offsets = Normal(means, (each.variance + (each.mean - means[:, None]) ** 2) @ chances)
+        # Each arm's offset's precision from the tasks alone.
+        self.known = np.maximum(precision, 0) @ chances
+
+
+def _integrated_fit(without: Array, within: Array, weights: Array, known: Array) -> Array:
+    """What integrating out a task's offsets and its level adds to the log-likelihood of each σ0² and σq²."""
+    fit, level_precision = np.zeros((2, len(GRID), len(GRID)))
+    for first in range(0, len(weights), _ARMS_AT_ONCE):
+        arms = slice(first, first + _ARMS_AT_ONCE)
+        fit += _offsets_fit(within[arms]) - _offsets_fit(without[arms])
+        doubts = 1 / (1 / GRID + known[arms, None, None])
+        level_precision += (weights[arms, :, None] / (1 + weights[arms, :, None] * doubts)).sum(axis=0)
+    return np.asarray(fit - 0.5 * np.log(level_precision))
+
+
+def _offsets_fit(rows: Array) -> Array:
+    precision, weighted = np.hsplit(rows[:, :, None], 2)
+    gain = 1 + np.maximum(precision, 0) * GRID
+    return np.asarray(0.5 * (weighted * weighted * GRID / gain - np.log(gain)).sum(axis=0))
+
+
+def _gaussian_readings(whole: Any, evidence: Evidence) -> tuple[Readings, float] | None:
+    """The readings and the noise in the grid's units, which the first task whose rewards vary settles."""
+    means = evidence.means[evidence.pulls > 0]
+    if not whole["tasks"]:
+        whole["origin"], whole["unit"] = means.mean(), np.sqrt(evidence.m2.sum() / evidence.pulls.sum() + means.var())
+        if whole["unit"] <= 1e-13 * np.abs(means).max():
+            return None
+    unit, noise = whole["unit"], Gaussian(minimize=False).noise(evidence)
+    raw = mean_readings(evidence, noise)
+    values = np.clip((raw.values - whole["origin"]) / unit, -WILDEST, WILDEST)
+    precisions = np.minimum(raw.precisions, (WILDEST / unit) ** 2) * unit**2
+    return Readings(values, precisions), min(noise, (WILDEST * unit) ** 2) / unit**2
 
 
 class Learned(Model):
-    """A term is the task's noise, its level and that level's precision, then its readings less the level."""
+    """A term is the task's noise and level, its readings less that level, and how well their offsets were known."""
 
     whole_size, row_size = _WHOLE.itemsize // 8, 2 * len(GRID)
 
@@ -82,61 +131,55 @@ class Learned(Model):
         self._gaussian = gaussian
 
     def term(self, sums: Sums, evidence: Evidence) -> Array | None:
-        whole, pulled = sums.whole.view(_WHOLE)[0], evidence.pulls > 0
-        if evidence.pulls.sum() <= pulled.sum() or pulled.sum() < 2:
+        pulled = np.count_nonzero(evidence.pulls)
+        if pulled < 2 or evidence.pulls.sum() <= pulled:
             return None
-        if self._gaussian:
-            noise = Gaussian(minimize=False).noise(evidence)
-            spread = float(evidence.m2.sum() / evidence.pulls.sum() + evidence.means[pulled].var())
-            if not whole["tasks"]:
-                if spread <= (1e-13 * np.abs(evidence.means).max()) ** 2:
-                    return None
-                whole["origin"], whole["unit"] = evidence.means[pulled].mean(), spread**0.5
-            raw, unit = mean_readings(evidence, noise), whole["unit"]
-            values = np.clip((raw.values - whole["origin"]) / unit, -WILDEST, WILDEST)
-            precisions = np.minimum(raw.precisions, (WILDEST / unit) ** 2) * unit**2
-            readings, noise = Readings(values, precisions), min(noise, (WILDEST * unit) ** 2) / unit**2
+        beliefs = _Beliefs(sums)
+        if not self._gaussian:
+            readings, noise = rate_readings(evidence.pulls, evidence.total, beliefs.offsets.mean), 0.0
+        elif found := _gaussian_readings(_whole(sums), evidence):
+            readings, noise = found
         else:
-            whole["unit"] = 1
-            readings, noise = rate_readings(evidence.pulls, evidence.total), 0.0
-        offsets, deviation, _ = _offsets(sums)
-        weights = readings.weights(deviation + offsets.variance)
+            return None
+        weights = readings.weights(beliefs.deviation_variance + beliefs.offsets.variance)
         if weights.sum() < WILDEST**-2:
             return None
-        level = weights @ (readings.values - offsets.mean) / weights.sum()
-        return np.concatenate([[noise, level, weights.sum()], readings.values - level, readings.precisions])
+        level = weights @ (readings.values - beliefs.offsets.mean) / weights.sum()
+        return np.concatenate([[noise, level], readings.values - level, readings.precisions, beliefs.known])
 
     def add(self, sums: Sums, term: Array, sign: int) -> None:
-        whole = sums.whole.view(_WHOLE)[0]
+        whole = _whole(sums)
         whole["tasks"] += sign
         if not whole["tasks"]:
             sums.whole[:] = sums.rows[:] = 0
             return
-        weights, weighted, fit = _moments(Readings(*term[3:].reshape(2, -1)))
-        before = _offsets_fit(sums.rows)
-        sums.rows += sign * np.hstack([weights, weighted])
-        # The second part pays for the degree of freedom that fitting the level took.
-        own_fit = fit.sum(axis=0) - 0.5 * np.log(weights.sum(axis=0))
-        whole["fit"] += sign * own_fit[:, None] + (_offsets_fit(sums.rows) - before)
-        whole["levels"] += sign * _moments(Readings(term[1:2], term[2:3]))[:, 0]
-        whole["noise"] += sign * term[0]
+        (noise, level), (values, precisions, known) = term[:2], term[2:].reshape(3, -1)
+        weights, weighted, fit = _moments(Readings(values, precisions))
+        before, sums.rows = sums.rows, sums.rows + sign * np.hstack([weights, weighted])
+        without, within = (before, sums.rows) if sign > 0 else (sums.rows, before)
+        whole["fit"] += sign * (fit.sum(axis=0)[:, None] + _integrated_fit(without, within, weights, known))
+        level_precisions = weights.sum(axis=0)
+        levels = _moments(Readings(np.full(len(GRID), level), level_precisions))
+        # `_integrated_fit` has already counted how sharply the readings fix the level.
+        levels[2] += 0.5 * np.log(level_precisions)[:, None]
+        whole["levels"] += sign * levels
+        whole["noise"] += sign * noise
 
     def prior(self, sums: Sums, rng: np.random.Generator | None) -> Prior:
-        whole = sums.whole.view(_WHOLE)[0]
+        whole = _whole(sums)
         if not whole["tasks"]:
             return Prior()
-        unit = float(whole["unit"])
-        offsets, deviation, offset_variance = _offsets(sums)
-        means, doubts = (offsets.draw(rng), np.zeros(len(sums.rows))) if rng else offsets
-        level, level_variance = _level(whole["levels"])
+        beliefs, unit = _Beliefs(sums), float(whole["unit"]) if self._gaussian else 1.0
+        offsets, doubts = (beliefs.offsets.draw(rng), np.zeros(len(sums.rows))) if rng else beliefs.offsets
+        offsets, variances = unit * offsets, unit**2 * (beliefs.deviation_variance + doubts)
         profile = Profile(
-            level=whole["origin"] + unit * level,
-            level_variance=unit**2 * level_variance,
-            offsets=unit * means,
-            variances=unit**2 * (deviation + doubts),
-            newcomer_variance=unit**2 * (deviation + offset_variance),
+            level=whole["origin"] + unit * beliefs.level,
+            level_variance=unit**2 * beliefs.level_variance,
+            offsets=offsets,
+            variances=variances,
+            newcomer_variance=unit**2 * (beliefs.deviation_variance + beliefs.offset_variance),
         )
-        means, variances = profile.level + unit * means, unit**2 * (deviation + doubts + level_variance)
+        means, variances = profile.level + offsets, profile.level_variance + variances
         if not self._gaussian:
             means, variances = rate_moments(means, variances)
             return Prior(means=means, variances=variances, profile=profile)

@@ -1,0 +1,109 @@
+"""What a family learns, and what that does to regret."""
+
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+import pytest
+from scipy.special import expit
+
+import brigand
+from brigand.common import methods
+from brigand.common.wire import pack_rows
+from brigand.proto.families_pb2 import Delivery, Hyperparameters, PriorRequest, Task
+from brigand.server.families.library import Library
+
+ARMS = list("abcd")
+
+
+@pytest.fixture
+def library():
+    with closing(Library.in_memory()) as library:
+        yield library
+
+
+def give(library, name, pulls, means, sd=1.0, family="f", reward="gaussian", version=0):
+    table = pack_rows([pulls, pulls * means, (pulls - 1) * sd**2])
+    task = Task(name=str(name), version=version, arms=ARMS, table=table)
+    library.call(methods.GIVE, Delivery(family=family, reward=reward, task=task))
+
+
+def ask(library, family="f", reward="gaussian", seed=0, **given):
+    request = PriorRequest(family=family, reward=reward, arms=ARMS, hyperparameters=Hyperparameters(**given), seed=seed)
+    return library.call(methods.ASK, request)
+
+
+def simulate(means, sd="", **options):
+    rows = [f"{task},{arm},{mean}{sd and f',{sd}'}\n" for (task, arm), mean in np.ndenumerate(means)]
+    Path("tasks.csv").write_text(f"task,arm,mean{sd and ',sd'}\n" + "".join(rows))
+    return brigand.simulate(arms="tasks.csv", **{"agents": 2, "runs": 1, "seed": 1} | options)
+
+
+@pytest.mark.parametrize(("origin", "unit"), [(0, 1), (1e9, 1e3), (0, 1e-30)])
+def test_spreads_and_offsets_are_learned_in_any_unit(library, origin, unit):
+    rng, offsets = np.random.default_rng(0), np.array([-0.6, 0, 0.2, 0.4])
+    for task in range(200):
+        pulls = rng.choice([10.0, 50, 400], 4)
+        means = rng.normal(3, 2) + rng.normal(offsets, 0.2) + rng.normal(0, pulls**-0.5)
+        give(library, task, pulls, origin + unit * means, sd=unit)
+    profile = ask(library).profile
+    assert np.diff(profile.offsets) / unit == pytest.approx(np.diff(offsets), abs=0.06)
+    assert np.sqrt(profile.variances) / unit == pytest.approx([0.2] * 4, rel=0.25)
+    assert [(profile.level - origin) / unit, profile.level_variance**0.5 / unit] == pytest.approx([3, 2], rel=0.25)
+
+
+def test_explicit_values_give_the_classes_prior_whenever_they_are_first_named(library):
+    learner = brigand.GaussianMetaTS(1, 0.3, 2, 3, 4, method="ada-ts")
+    for task, means in enumerate([np.arange(4.0), np.ones(4)]):
+        give(library, task, np.ones(4), means)
+        for arm, reward in enumerate(means):
+            learner.receive_reward(task, 0, arm, reward, episode_finished=True)
+        prior = ask(library, sigma=1, sigma_0=0.3, sigma_q=2)
+        assert prior.means[:] == pytest.approx(learner.posterior_u[2])
+        assert prior.variances[:] == pytest.approx(learner.posterior_cov_diag[2])
+    draws = [ask(library, seed=seed, sigma=1, sigma_0=0.3, sigma_q=2, method="meta-ts") for seed in range(300)]
+    assert draws[0].variances[:] == pytest.approx([0.09] * 4)
+    assert np.var([draw.means[0] for draw in draws]) == pytest.approx(learner.meta_post.variance[0], rel=0.25)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("reward", "means", "sd"),
+    [
+        ("bounded", [0, 0, 1, 1], 0),
+        ("bounded", [0, 0, 0, 0], 0),
+        ("bounded", [1, 1, 1, 1], 0),
+        ("gaussian", [1, 2, 3, 4], 0),
+        ("gaussian", [5, 5, 5, 5], 0),
+        ("gaussian", [1e100, -1e100, 0, 1], 1e99),
+    ],
+)
+def test_extreme_tasks_leave_a_usable_prior(library, reward, means, sd):
+    give(library, "plain", np.full(4, 50.0), np.array([0.1, 0.2, 0.3, 0.4]), sd=0.4, reward=reward)
+    for task in range(3):
+        give(library, task, np.array([1e9, 1, 1e9, 2]), np.array(means, float), sd, reward=reward)
+    prior = ask(library, reward=reward)
+    assert np.isfinite([prior.means, prior.variances]).all()
+    assert min(prior.variances) > 0
+
+
+@pytest.mark.parametrize("goal", ["maximize", "minimize"])
+def test_arms_that_rise_and_fall_together_still_teach_their_order(goal):
+    rates = expit(np.random.default_rng(0).normal(-2, 1, (15, 1)) + np.linspace(-0.4, 0.4, 4))
+    options = {"algorithm": "pooled", "horizon": 300, "goal": goal}
+    assert simulate(rates, family="f", **options).regret < 0.7 * simulate(rates, **options).regret
+
+
+def test_gaussian_tasks_need_no_hyperparameters():
+    means, options = np.random.default_rng(0).normal([0, 0.3, 0.6, -0.4], 0.1, (15, 4)), {"algorithm": "pooled"}
+    shared, alone = (simulate(means, "1", horizon=100, family=family, **options) for family in ("f", None))
+    assert shared.regret < 0.6 * alone.regret
+
+
+@pytest.mark.parametrize("algorithm", ["elimination", "pooled"])
+def test_data_outvotes_a_family_that_misleads(algorithm):
+    usual = np.linspace(0.1, 0.9, 10)
+    series = [*[usual] * (50 if algorithm == "elimination" else 10), usual[[9, *range(1, 9), 0]]]
+    result = simulate(np.array(series), algorithm=algorithm, horizon=1000, family="f", runs=2)
+    assert [run["best_arm"] for run in result.run_table] == ["0", "0"]
+    assert result.best_lost == 0
