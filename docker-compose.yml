@@ -24,6 +24,7 @@ services:
       - server
       - rule=${RULE:-}
       - advertise_pages=127.0.0.1:${PAGE_PORT:-7071}
+    restart: on-failure:3
     ports: ["127.0.0.1:${PAGE_PORT:-7071}:7071"]
     volumes: ["data:/data", "priors:/priors:ro", "join:/join:ro", *code]
 
@@ -37,6 +38,8 @@ services:
       - rule=${RULE:-}
     deploy:
       replicas: ${AGENTS:-4}
+    depends_on:
+      server: {condition: service_healthy}
     healthcheck: {disable: true}
     volumes: ["join:/join:ro", *code]
 
@@ -62,9 +65,7 @@ services:
       - pull_timeout=${PULL_TIMEOUT:-}
       - lease=${LEASE:-}
       - patience=${PATIENCE:-}
-    depends_on:
-      server: {condition: service_healthy}
-      agent: {condition: service_started}
+    depends_on: [agent]
     healthcheck: {disable: true}
     # Only to begin with: it becomes the owner of this folder, so that the results are theirs.
     user: root

@@ -7,6 +7,7 @@ import secrets
 import shutil
 import ssl
 import subprocess
+import sys
 import time
 import urllib.request
 from http.cookiejar import CookieJar
@@ -50,7 +51,9 @@ class Project:
         self._command = ["docker", "compose"] if works("docker", "compose", "version") else ["docker-compose"]
         # Not the whole environment, where SEED or GOAL may mean something else.
         kept = {key: value for key, value in os.environ.items() if re.fullmatch("PATH|HOME|DOCKER_.*", key)}
-        self._environment = kept | {"BRIGAND_BASE": stand_in_image(), "PAGE_PORT": str(self.port)}
+        # Only Linux's own files can make an image; elsewhere the official one is pulled.
+        base = stand_in_image() if sys.platform == "linux" else ""
+        self._environment = kept | {"BRIGAND_BASE": base, "PAGE_PORT": str(self.port)}
 
     def __call__(self, *arguments, status=0, **variables):
         """What Compose printed."""
@@ -91,7 +94,7 @@ class Project:
 @pytest.fixture(scope="module")
 def project(tmp_path_factory):
     folder = tmp_path_factory.mktemp("compose") / "checkout"
-    unwanted = shutil.ignore_patterns(".venv*", ".git", ".env", ".*_cache", "results", "*.override.yml")
+    unwanted = shutil.ignore_patterns(".venv*", ".git", ".env", "*cache*", "build", "results", "*.override.yml")
     shutil.copytree(ROOT, folder, symlinks=True, ignore=unwanted)
     folder.chmod(0o755)
     os.chown(folder, USER, -1)
@@ -137,7 +140,7 @@ def test_a_server_left_running_is_private_and_takes_the_next_experiment(compose)
     logs = compose("logs")
     for secret in re.findall(r"[\w-]{30,}", " ".join((link, agent_url, admin_url))):
         assert secret not in logs
-    seen = compose("run", "--rm", "-T", "--entrypoint", "ls", "agent", "-A", "/data", "/join")
+    seen = compose("run", "--rm", "--no-deps", "-T", "--entrypoint", "ls", "agent", "-A", "/data", "/join")
     assert seen.partition("/data:")[2].split()[:3] == ["/join:", "agent.url", "experiment"]
 
     options = {"EXPERIMENT": "second", "BUDGET": 3000, "SEED": 5, "DELAY_MS": 5, "KEEP_SERVER": 1}
