@@ -9,6 +9,9 @@ from brigand.common.rewards import ArmPriors, RewardModel
 
 # Thompson sampling explores more than it needs to; drawing from a sharper posterior costs less.
 SHARPNESS = 1.3
+# A learned prior affords up to this much more, in proportion to its share of all that is known. Kept up once the
+# experiment's own pulls dominate, it would lock on to wrong arms.
+LEARNED_SHARPNESS = 1.5
 # Only one arm can be the overlooked best, so the more arms share the floor, up to this many, the less each needs.
 MOST_SHARING_ARMS = 25
 # However bad its prior says an arm is, it gets a pull for each factor of e by which all pulls exceed this.
@@ -18,7 +21,10 @@ FIRST_DOUBT_PULLS = 200
 def earning_shares(model: RewardModel, evidence: Evidence, priors: ArmPriors | None) -> Array:
     """Shares that keep regret low: sharpened Thompson sampling, with a floor that keeps it from locking on."""
     posterior = model.posterior(evidence, priors)
-    shares = chances_of_best(posterior.sharpened(SHARPNESS * (priors.boldness if priors else 1)))
+    sharpness = SHARPNESS
+    if priors and priors.learned:
+        sharpness += LEARNED_SHARPNESS * max(1 - evidence.pulls.sum() / posterior.worth().sum(), 0)
+    shares = chances_of_best(posterior.sharpened(sharpness))
     floor = _exploration_floor(posterior, evidence.pulls)
     return np.asarray(shares * (1 - floor.sum()) + floor)
 

@@ -12,8 +12,6 @@ POLICY, REWARDS, COORDINATOR, FAMILY = range(4)
 # Elimination's margins count only real pulls. At full strength a prior draws the samples together, and so puts off
 # every elimination, at a cost of about a tenth more regret.
 ELIMINATION_WIDENING = 100
-# Under a prior that was learned rather than assumed, the pooled algorithm can afford to explore less.
-FAMILY_BOLDNESS = 2.0
 
 
 def random_stream(seed: int, purpose: int, key: int) -> np.random.Generator:
@@ -73,9 +71,7 @@ class Priors:
 
 
 def _from_family(means: Array, variances: Array, noise: float = 0.0, noise_pulls: float = 0.0) -> ArmPriors:
-    return ArmPriors(
-        means, variances, noise=noise, noise_pulls=noise_pulls, typical=float(means.mean()), boldness=FAMILY_BOLDNESS
-    )
+    return ArmPriors(means, variances, noise=noise, noise_pulls=noise_pulls, typical=float(means.mean()), learned=True)
 
 
 def _padded(values: Array, arms: int, filler: float) -> Array:

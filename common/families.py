@@ -33,7 +33,7 @@ class Families:
 
     def show(self, name: str, *, simulated: bool | None = None) -> Result:
         """With `priors`: each arm's `mean`, `sd` and `worth` in pulls; and `new_arm`: the same for one never seen."""
-        lesson = self._service.call(methods.SHOW_FAMILY, FamilyQuery(family=name, simulated=simulated))
+        lesson = self._service.call(methods.SHOW_FAMILY, FamilyQuery(family=_checked(name), simulated=simulated))
         prior, beliefs = lesson.prior, []
         for mean, variance in zip(prior.means, prior.variances, strict=True):
             worth = prior.noise / variance if prior.noise else mean * (1 - mean) / variance - 1
@@ -53,19 +53,27 @@ class Families:
         if tables[0].task is None or tables[0].successes is None:
             raise InputError(f"{table}: a table of past experiments needs the columns task, arm, successes and trials")
         counts = Counter[str]()
-        for history in _histories(name, [_task(past, table) for past in tables]):
+        for history in _histories(_checked(name), [_task(past, table) for past in tables]):
             receipt = self._service.call(methods.IMPORT, history)
             counts.update(added=receipt.added, replaced=receipt.replaced, unchanged=receipt.unchanged)
         return Result(name=name, **counts)
 
     def forget(self, name: str) -> None:
         """Experiments that began before this add nothing to the family afterwards."""
-        self._service.call(methods.FORGET, FamilyQuery(family=name))
+        self._service.call(methods.FORGET, FamilyQuery(family=_checked(name)))
 
 
 def described(family: Family) -> Result:
     sources = {"real": family.real, "simulated": family.simulated, "imported": family.imported}
     return Result(name=family.name, reward=family.reward, tasks=sum(sources.values()), arms=family.arms, **sources)
+
+
+def _checked(name: str) -> str:
+    # Imported here, as NumPy is below, since a Client that never touches a family starts sooner without.
+    from brigand.common.defining import check_name
+
+    check_name(name)
+    return name
 
 
 def _task(past: "ArmsTable", path: str | os.PathLike[str]) -> Task:

@@ -28,8 +28,8 @@ class ArmPriors:
     noise_pulls: float = 0.0
     # For bounded rewards, the rate to expect of an arm about which the prior is wrong, if not the arm's own mean.
     typical: float = 0.0
-    # How much more than usual the pooled algorithm sharpens a posterior that rests on this prior.
-    boldness: float = 1.0
+    # Whether it comes from other experiments.
+    learned: bool = False
 
     def __getitem__(self, arms: Array) -> "ArmPriors":
         return replace(self, mean=self.mean[arms], variance=self.variance[arms])

@@ -12,6 +12,7 @@ import brigand
 from brigand.common import methods
 from brigand.common.errors import AccessError, NotFoundError
 from brigand.common.wire import pack_rows
+from brigand.lab.home import open_families
 from brigand.proto.families_pb2 import Delivery, Task
 
 SMALL = ("--agents", 2, "--horizon", 300, "--seed", 1)
@@ -55,8 +56,12 @@ def delivery(name="t", version=1, rows=((100, 100), (20, 60), (0, 0)), arms=("a"
 
 def test_import_show_and_forget_on_this_machine(past):
     assert cli_json("family", "import", "f", past)[0].added == 20
-    (shown,) = cli_json("family", "show", "f")
-    assert cli_json("family", "import", "f", past)[0].unchanged == 20
+    with open_families(None) as families:
+        shown = families.show("f")
+        assert families.import_table("f", past).unchanged == 20
+        Path("arms.csv").write_text("arm,mean\na,0.5\n")
+        with pytest.raises(brigand.InputError, match="task, arm, successes and trials"):
+            families.import_table("f", "arms.csv")
     assert cli_json("family", "show", "f") == [shown]
     assert [shown.priors[arm]["mean"] for arm in "ab"] == pytest.approx([0.11, 0.31], abs=0.01)
     assert shown.priors["a"]["worth"] > 10 * shown.new_arm["worth"]
@@ -64,8 +69,6 @@ def test_import_show_and_forget_on_this_machine(past):
     assert cli("family", "list").stdout.split()[4:] == ["f", "bounded", "20", "2"]
     cli("family", "forget", "f")
     assert "no family 'f'" in cli("family", "show", "f", status=1).stderr
-    Path("arms.csv").write_text("arm,mean\na,0.5\n")
-    assert "task, arm, successes and trials" in cli("family", "import", "f", "arms.csv", status=2).stderr
 
 
 def test_runs_accumulate_even_at_once_and_simulate_leaves_them_alone(spawn):
