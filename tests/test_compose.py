@@ -104,7 +104,10 @@ def project(tmp_path_factory):
         project("build", "server")
         yield project
     finally:
-        project("--profile", "priors", "down", "--volumes", "--rmi", "local")
+        project("--profile", "priors", "down", "--volumes")
+        # Not by `down --rmi`, which can leave an image that has several names.
+        for image in docker("images", "--format={{.Repository}}", f"{project.name}*").split():
+            docker("rmi", image)
 
 
 @pytest.fixture
