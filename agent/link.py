@@ -86,9 +86,8 @@ class Link:
     def close(self) -> None:
         self._closing = True
         self._wake.set()
-        if self._registration and not self.problem:
-            with suppress(BrigandError):
-                self._call(methods.LEAVE, self._addressed(Delta()))
+        if not self.problem:
+            self._thread.join(methods.LEAVE.deadline_s)
         self._connection.close()
 
     def hold_calls(self) -> None:
@@ -118,7 +117,10 @@ class Link:
                 self._progress.notify_all()
             if problem:
                 time.sleep(10 * SHORTEST_PAUSE_S)
-            self._wake.wait(self._pause())
+            self._wake.wait(0 if self._closing else self._pause())
+        if self._registration and not self.problem:
+            with suppress(BrigandError):
+                self._call(methods.LEAVE, self._addressed(Delta()))
         self._connection.close()
 
     def _cycle(self) -> BrigandError | None:

@@ -53,11 +53,12 @@ class Policy:
 
     def follow(self, directive: Directive) -> Report:
         self._round += 1
-        idle = directive.clock - self._clock
-        if idle > 0 and directive.phase and not self._source.real:
-            self._pull(np.array([directive.leader]), np.array([idle]))
-        self._clock = max(self._clock, directive.clock)
+        if directive.clock > self._clock:
+            self._catch_up(directive)
         return self._signed(self._carry_out(directive))
+
+    def _catch_up(self, directive: Directive) -> None:
+        self._clock = directive.clock
 
     def _carry_out(self, directive: Directive) -> Report:
         if directive.order.arms:
@@ -110,15 +111,21 @@ class EliminationPolicy(Policy):
         shared_stake = (agents * self._rule.horizon) ** (1 / agents)
         while len(self._held) > 1 and self._play(phase, until=steps, round_robin=True):
             draw = self._sample(phase, max(steps - self._clock, shared_stake))
-            self._keep(draw.survivors(float(draw.samples.max())))
+            self._keep(draw.survivors(*draw.largest()[1:]))
             phase += 1
         if len(self._held) == 1 and self._clock < steps and not self._source.real:
             self._pull(self._held, np.array([steps - self._clock]))
         return phase
 
+    def _catch_up(self, directive: Directive) -> None:
+        """Simulated steps all count toward regret, so those that the busiest agent had more are spent on the leader."""
+        if not self._source.real:
+            self._pull(np.array([directive.leader]), np.array([directive.clock - self._clock]))
+        super()._catch_up(directive)
+
     def _carry_out(self, directive: Directive) -> Report:
         if self._draw and directive.HasField("theta"):
-            self._keep(self._draw.survivors(directive.theta))
+            self._keep(self._draw.survivors(directive.theta, directive.theta_noise))
         self._draw = None
         if directive.HasField("deal"):
             self._take(directive.deal)
@@ -132,8 +139,8 @@ class EliminationPolicy(Policy):
         if not played:
             return Report(held=len(self._held))
         self._draw = self._sample(directive.phase, self._rule.agents * (self._rule.horizon - self._clock))
-        best = self._draw.samples.argmax()
-        return Report(sample=self._draw.samples[best], arm=self._held[best], held=len(self._held))
+        place, sample, noise = self._draw.largest()
+        return Report(sample=sample, arm=self._held[place], held=len(self._held), noise=noise)
 
     def _play(self, phase: int, *, until: int, round_robin: bool) -> bool:
         """Make a phase's pulls. True if it was played in full and there are arms to judge."""

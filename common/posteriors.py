@@ -29,8 +29,12 @@ class Posterior(Protocol):
     def sharpened(self, factor: float) -> Self:
         """As if there were `factor` times as much evidence."""
 
-    def reward_variance(self, rival: float) -> Array:
-        """The variance of one reward that matters when telling each arm from one that scores `rival`."""
+    @property
+    def noise(self) -> Array:
+        """The estimated variance of one reward."""
+
+    def contest_variance(self, rival: float, rival_noise: float) -> Array:
+        """The variance of one reward that matters when telling each arm from one with this score and noise."""
 
     def worth(self) -> Array:
         """How many pulls each belief is worth, its prior included."""
@@ -76,7 +80,11 @@ class Beta:
     def sharpened(self, factor: float) -> "Beta":
         return Beta(self.alpha * factor, self.beta * factor)
 
-    def reward_variance(self, rival: float) -> Array:
+    @property
+    def noise(self) -> Array:
+        return np.asarray(self.mean * (1 - self.mean))
+
+    def contest_variance(self, rival: float, rival_noise: float) -> Array:
         midway = (self.mean + rival) / 2
         return midway * (1 - midway)
 
@@ -128,7 +136,7 @@ class Student:
     mean: Array
     scale: Array
     freedom: Array
-    noise: Array  # The estimated variance of one reward.
+    noise: Array
 
     @property
     def parameters(self) -> tuple[Array, ...]:
@@ -144,9 +152,9 @@ class Student:
     def sharpened(self, factor: float) -> "Student":
         return Student(self.mean, self.scale / factor**0.5, self.freedom * factor, self.noise)
 
-    def reward_variance(self, rival: float) -> Array:
+    def contest_variance(self, rival: float, rival_noise: float) -> Array:
         # A variance estimated from few pulls is often too small, so it is widened until there are enough.
-        widened: Array = self.noise * (1 + 6 / self.freedom)
+        widened: Array = (self.noise + rival_noise) * (0.5 + 3 / self.freedom)
         return widened
 
     def worth(self) -> Array:

@@ -37,7 +37,13 @@ class Draw:
     standing: Standing
     samples: Array
 
-    def survivors(self, theta: float) -> Array:
+    def largest(self) -> tuple[int, float, float]:
+        """The place of the largest sample, the sample, and the variance of one reward of its arm."""
+        place = int(self.samples.argmax())
+        return place, float(self.samples[place]), float(self.standing.posterior.noise[place])
+
+    def survivors(self, theta: float, theta_noise: float) -> Array:
+        self.standing.theta_noise = theta_noise
         return np.asarray(self.samples + np.maximum(self.rule.margins(self.standing, theta), 0) >= theta)
 
 

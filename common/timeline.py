@@ -96,6 +96,14 @@ class Timeline:
     def total(self) -> Tally:
         return reduce(Tally.__add__, self.buckets.values(), self.past)
 
+    def pulls(self) -> float:
+        """The pulls of `outcomes(total())`, without the cost of pooling the rewards."""
+        tallies = [self.past, *self.buckets.values()]
+        rewarded = sum(tally.rewards.pulls for tally in tallies)
+        return float(
+            np.sum(np.maximum(rewarded, sum(tally.decisions for tally in tallies)) if self._window else rewarded)
+        )
+
     def outcomes(self, tally: Tally) -> Evidence:
         """The rewards, and under a reward window a 0 for each decision that has none."""
         if not self._window:

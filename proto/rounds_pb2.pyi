@@ -185,6 +185,7 @@ class Report(google.protobuf.message.Message):
     SAMPLE_FIELD_NUMBER: builtins.int
     ARM_FIELD_NUMBER: builtins.int
     HELD_FIELD_NUMBER: builtins.int
+    NOISE_FIELD_NUMBER: builtins.int
     COUNTS_FIELD_NUMBER: builtins.int
     DROPPED_FIELD_NUMBER: builtins.int
     TRIALS_FIELD_NUMBER: builtins.int
@@ -205,6 +206,8 @@ class Report(google.protobuf.message.Message):
     """After SAMPLE: the largest Thompson sample of a score, its arm, and how many arms the sender holds."""
     arm: builtins.int
     held: builtins.int
+    noise: builtins.float
+    """The estimated variance of one reward of that arm."""
     phase: builtins.int
     """After the burn-in: the phase that it left unfinished."""
     failed_calls: builtins.int
@@ -240,6 +243,7 @@ class Report(google.protobuf.message.Message):
         sample: builtins.float | None = ...,
         arm: builtins.int = ...,
         held: builtins.int = ...,
+        noise: builtins.float = ...,
         counts: brigand.proto.experiment_pb2.Counts | None = ...,
         dropped: collections.abc.Iterable[builtins.int] | None = ...,
         trials: brigand.proto.experiment_pb2.Counts | None = ...,
@@ -252,7 +256,7 @@ class Report(google.protobuf.message.Message):
         barren: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_latency_ms", b"_latency_ms", "_regret", b"_regret", "_sample", b"_sample", "counts", b"counts", "latency_ms", b"latency_ms", "regret", b"regret", "sample", b"sample", "trials", b"trials"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_latency_ms", b"_latency_ms", "_regret", b"_regret", "_sample", b"_sample", "arm", b"arm", "barren", b"barren", "clock", b"clock", "counts", b"counts", "dropped", b"dropped", "experiment", b"experiment", "failed_calls", b"failed_calls", "held", b"held", "last_failure", b"last_failure", "latency_ms", b"latency_ms", "member", b"member", "phase", b"phase", "regret", b"regret", "round", b"round", "sample", b"sample", "set_aside", b"set_aside", "trials", b"trials"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_latency_ms", b"_latency_ms", "_regret", b"_regret", "_sample", b"_sample", "arm", b"arm", "barren", b"barren", "clock", b"clock", "counts", b"counts", "dropped", b"dropped", "experiment", b"experiment", "failed_calls", b"failed_calls", "held", b"held", "last_failure", b"last_failure", "latency_ms", b"latency_ms", "member", b"member", "noise", b"noise", "phase", b"phase", "regret", b"regret", "round", b"round", "sample", b"sample", "set_aside", b"set_aside", "trials", b"trials"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_latency_ms", b"_latency_ms"]) -> typing.Literal["latency_ms"] | None: ...
     @typing.overload
@@ -296,6 +300,7 @@ class Directive(google.protobuf.message.Message):
     """Hand in for the last time."""
 
     THETA_FIELD_NUMBER: builtins.int
+    THETA_NOISE_FIELD_NUMBER: builtins.int
     CLOCK_FIELD_NUMBER: builtins.int
     LEADER_FIELD_NUMBER: builtins.int
     DEAL_FIELD_NUMBER: builtins.int
@@ -306,8 +311,10 @@ class Directive(google.protobuf.message.Message):
     FAILURE_FIELD_NUMBER: builtins.int
     theta: builtins.float
     """θ*, the largest sample of the phase just played. Drop held arms whose samples lie more than the margin below it."""
+    theta_noise: builtins.float
+    """Report.noise, from the report that gave θ*."""
     clock: builtins.int
-    """Catch up to this step: by pulling `leader` if rewards are simulated, else by doing nothing."""
+    """Catch up to this step: by pulling `leader` in an elimination with simulated rewards, else by doing nothing."""
     leader: builtins.int
     task: global___Directive.Task.ValueType
     phase: builtins.int
@@ -325,6 +332,7 @@ class Directive(google.protobuf.message.Message):
         self,
         *,
         theta: builtins.float | None = ...,
+        theta_noise: builtins.float = ...,
         clock: builtins.int = ...,
         leader: builtins.int = ...,
         deal: global___Deal | None = ...,
@@ -335,7 +343,7 @@ class Directive(google.protobuf.message.Message):
         failure: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_theta", b"_theta", "_wait_ms", b"_wait_ms", "deal", b"deal", "order", b"order", "theta", b"theta", "wait_ms", b"wait_ms"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_theta", b"_theta", "_wait_ms", b"_wait_ms", "clock", b"clock", "deal", b"deal", "failure", b"failure", "leader", b"leader", "order", b"order", "phase", b"phase", "task", b"task", "theta", b"theta", "wait_ms", b"wait_ms"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_theta", b"_theta", "_wait_ms", b"_wait_ms", "clock", b"clock", "deal", b"deal", "failure", b"failure", "leader", b"leader", "order", b"order", "phase", b"phase", "task", b"task", "theta", b"theta", "theta_noise", b"theta_noise", "wait_ms", b"wait_ms"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_theta", b"_theta"]) -> typing.Literal["theta"] | None: ...
     @typing.overload

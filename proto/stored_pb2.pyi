@@ -158,17 +158,21 @@ class Field(google.protobuf.message.Message):
 
     HOLDERS_FIELD_NUMBER: builtins.int
     TRIALS_FIELD_NUMBER: builtins.int
+    DEALT_FIELD_NUMBER: builtins.int
     holders: builtins.bytes
     """For each arm a little-endian 32-bit number: its holder's rank, -1 if several share it, -2 if it is eliminated."""
     trials: builtins.bytes
     """`paper-literal` only, as Counts.table."""
+    dealt: builtins.bytes
+    """Like `holders`: the rank that each arm was last dealt to, or -1."""
     def __init__(
         self,
         *,
         holders: builtins.bytes = ...,
         trials: builtins.bytes = ...,
+        dealt: builtins.bytes = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["holders", b"holders", "trials", b"trials"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["dealt", b"dealt", "holders", b"holders", "trials", b"trials"]) -> None: ...
 
 global___Field = Field
 

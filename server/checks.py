@@ -30,7 +30,7 @@ def _check(coordinator: RoundsCoordinator, member: Member, report: Report) -> No
         _require(not report.HasField("counts") and not report.dropped, "it hands in counts where a sample was due")
         limit = 1 if coordinator.settings.reward == "bounded" else 1e200
         low = 0 if coordinator.settings.reward == "bounded" else -limit
-        _require(low <= report.sample <= limit, "its sample is not a possible score")
+        _require(low <= report.sample <= limit and 0 <= report.noise < math.inf, "its sample is not a possible score")
         _require(not report.HasField("sample") or coordinator.holds(member, report.arm), "it samples another's arm")
         return
     _require(not report.HasField("sample"), "it has a sample where counts were due")

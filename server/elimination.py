@@ -31,7 +31,10 @@ class EliminationCoordinator(RoundsCoordinator):
         self._rule = self._referee.rule
         field = Field.FromString(records.get("field", b""))
         arms = len(definition.arms)
-        self.holders = np.frombuffer(field.holders, "<i4").copy() if field.holders else np.full(arms, SHARED, "<i4")
+        self.holders, self.dealt = (
+            np.frombuffer(ranks, "<i4").copy() if ranks else np.full(arms, SHARED, "<i4")
+            for ranks in (field.holders, field.dealt)
+        )
         self._trials = unpack_evidence(field.trials).padded(arms)
 
     @property
@@ -74,7 +77,7 @@ class EliminationCoordinator(RoundsCoordinator):
         if sampled and not self._out_of_time:
             best = max(sampled, key=lambda report: report.sample)
             record.theta = following.theta = best.sample
-            following.leader = best.arm
+            following.leader, following.theta_noise = best.arm, best.noise
 
         if self._out_of_time:
             following.task = Directive.FINISH
@@ -121,8 +124,8 @@ class EliminationCoordinator(RoundsCoordinator):
         pulls_left = self.settings.agents * (self.settings.horizon - self.run.current.clock)
         noise = self.model.noise(self.totals)
         draw = self._referee.draw(record.phase, played, seen, pulls_left=pulls_left, noise=noise, rng=rng)
-        record.theta = draw.samples.max()
-        self.holders[played[~draw.survivors(record.theta)]] = ELIMINATED
+        _, record.theta, theta_noise = draw.largest()
+        self.holders[played[~draw.survivors(record.theta, theta_noise)]] = ELIMINATED
 
     def _pool_trials(self, reports: dict[int, Report]) -> None:
         if self._rule.trial_per_phase:
@@ -144,8 +147,7 @@ class EliminationCoordinator(RoundsCoordinator):
         alive, known = alive[best_first], known[best_first]
         self.holders[alive] = SHARED
         if len(alive) == 1 or self._out_of_time:
-            until = clock if self.run.stopping or self.real else self.settings.horizon
-            self._direct(Directive(task=Directive.FINISH, phase=phase, clock=until, leader=alive[0]))
+            self._finish(alive[0], phase)
             return
         while not (quota := self._rule.quota(phase, known.pulls)).any():
             phase += 1
@@ -158,11 +160,16 @@ class EliminationCoordinator(RoundsCoordinator):
         noise = self.model.noise(self.totals)
         for seat, member in enumerate(members):
             hand = slice(seat, None, len(members))
-            self.holders[alive[hand]] = member.rank
+            self.holders[alive[hand]] = self.dealt[alive[hand]] = member.rank
             member.reply.deal.counts.CopyFrom(pack_counts(alive[hand], known[hand]))
             member.reply.deal.noise = noise
             if self._rule.trial_per_phase:
                 member.reply.deal.trials.CopyFrom(pack_counts(alive[hand], self._trials[alive[hand]]))
+
+    def _finish(self, leader: int, phase: int) -> None:
+        """The talking is over. Simulated agents spend what is left of the horizon on the leader."""
+        until = self.run.current.clock if self.run.stopping or self.real else self.settings.horizon
+        self._direct(Directive(task=Directive.FINISH, phase=phase, clock=until, leader=leader))
 
     def _share(self, alive: Array, quota: Array) -> None:
         """With fewer arms than agents, each agent plays part of one arm's phase."""
@@ -172,7 +179,7 @@ class EliminationCoordinator(RoundsCoordinator):
         sharers = 1 + np.diff(spare, prepend=0).astype(int)
         parts = np.ceil(quota / sharers)
         if parts.max() > steps and not (self._rule.plays_unfinished_phase or self.real):
-            self._direct(Directive(task=Directive.FINISH, phase=1, clock=self.settings.horizon, leader=alive[0]))
+            self._finish(alive[0], self.run.current.phase)
             return
         orders = zip(alive.repeat(sharers).tolist(), np.minimum(parts, steps).repeat(sharers).tolist(), strict=True)
         for member, (arm, pulls) in zip(members, orders, strict=True):
@@ -183,4 +190,4 @@ class EliminationCoordinator(RoundsCoordinator):
         if key != "field":
             return super()._record(key)
         trials = pack_rows(self._trials.rows) if self._rule.trial_per_phase else b""
-        return Field(holders=self.holders.tobytes(), trials=trials).SerializeToString()
+        return Field(holders=self.holders.tobytes(), trials=trials, dealt=self.dealt.tobytes()).SerializeToString()

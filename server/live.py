@@ -115,6 +115,10 @@ class LiveCoordinator(Coordinator):
     def totals(self) -> Evidence:
         return self.timeline.outcomes(self.timeline.total())
 
+    @property
+    def pulls(self) -> int:
+        return int(self.timeline.pulls())
+
     def comparable(self) -> Evidence:
         return self.timeline.comparable()
 

@@ -1,36 +1,28 @@
 """The coordinator of the pooled algorithm in rounds: it pools all counts, and orders each agent's next pulls."""
 
-import math
-
 import numpy as np
 
-from brigand.common.allocation import apportion, earning_shares, searching_shares
+from brigand.common.allocation import apportion, earning_shares
 from brigand.common.evidence import Array
-from brigand.common.quadrature import chance_within
 from brigand.proto.rounds_pb2 import Directive, Report
 from brigand.proto.stored_pb2 import RoundRecord
 from brigand.server.rounds import RoundsCoordinator
 
 ROUNDS = 100
-# A search's round adds at most this share to what it has spent, so that it overshoots a sure answer by no more.
-SEARCH_GROWTH = 0.1
-# Looking after every round, and arms closer than the prior expects, both make a sure answer come too soon.
-DOUBT_DISCOUNT = 0.4
 
 
 class PooledCoordinator(RoundsCoordinator):
-    @property
-    def searches(self) -> bool:
-        return self.settings.HasField("budget") or self.settings.HasField("stop_at")
-
     def _decide(self, reports: dict[int, Report], record: RoundRecord, rng: np.random.Generator) -> None:
         arms = np.flatnonzero(self.usable())
         record.kind, record.phase, record.arms_left = "pooled", self.run.round, len(arms)
         if self.run.stopping or not len(arms):
             self._end("stopped")
-        elif self.searches:
-            self._search(arms, rng)
-        elif self.run.current.clock >= self.settings.horizon:
+        else:
+            self._plan(arms, rng)
+
+    def _plan(self, arms: Array, rng: np.random.Generator) -> None:
+        """Order the next pulls among these arms, or end."""
+        if self.run.current.clock >= self.settings.horizon:
             self._end("horizon")
         else:
             priors = self.priors.given(self.totals)
@@ -44,26 +36,6 @@ class PooledCoordinator(RoundsCoordinator):
         head_start = max(len(self.totals) / self.settings.agents, 1)
         growth = ((horizon + head_start) / (clock + head_start)) ** (1 / max(ROUNDS - 1 - self.run.round, 1))
         return min(max(round((clock + head_start) * (growth - 1)), 1), horizon - clock)
-
-    def _search(self, arms: Array, rng: np.random.Generator) -> None:
-        settings, spent = self.settings, self.run.spent
-        budget = settings.budget or settings.agents * settings.horizon
-        room = (settings.horizon - self.run.current.clock) * len(self.roster)
-        posterior = self.model.posterior(self.totals, self.priors.given(self.totals))[arms]
-        untried = self.totals.pulls[arms] == 0
-        if settings.HasField("stop_at") and not untried.any():
-            sure = chance_within(posterior, int(posterior.mean.argmax()), settings.tolerance / self.model.unit)
-            if 1 - sure <= DOUBT_DISCOUNT * (1 - settings.stop_at):
-                self._end("sure")
-                return
-        if spent >= budget or room <= 0:
-            self._end("budget" if spent >= budget else "horizon")
-            return
-        slots = sum(member.concurrency for member in self.roster)
-        pulls = min(max(SEARCH_GROWTH * spent, len(arms)), budget / (ROUNDS - 20))
-        pulls = min(slots * math.ceil(pulls / slots), budget - spent, room)
-        shares = untried / untried.sum() if untried.sum() >= pulls else searching_shares(posterior)
-        self._order(arms, apportion(shares, pulls, rng))
 
     def _order(self, arms: Array, pulls: Array) -> None:
         """Cut the pulls, laid end to end, into a stretch for each member. Each then has few arms to report."""

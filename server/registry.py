@@ -13,6 +13,7 @@ from brigand.server.families.deliveries import creditor, delivery_of
 from brigand.server.live import LiveCoordinator
 from brigand.server.pooled import PooledCoordinator
 from brigand.server.rounds import RoundsCoordinator
+from brigand.server.search import SearchCoordinator
 from brigand.server.store import Change, Store
 
 # An experiment that nobody has asked for in this long leaves memory.
@@ -21,8 +22,10 @@ PAGE_ENTRIES = 5_000
 
 
 def rounds_coordinator(definition: Definition, records: Records, now: float) -> RoundsCoordinator:
-    kind = PooledCoordinator if definition.settings.algorithm == "pooled" else EliminationCoordinator
-    return kind(definition, records, now)
+    settings = definition.settings
+    if settings.algorithm != "pooled":
+        return EliminationCoordinator(definition, records, now)
+    return (SearchCoordinator if settings.budget or settings.stop_at else PooledCoordinator)(definition, records, now)
 
 
 def _coordinator(definition: Definition, records: Records, now: float) -> Coordinator:

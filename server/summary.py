@@ -1,6 +1,6 @@
-"""An experiment's result so far, and the tables of its rounds and agents."""
+"""An experiment's result so far."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from importlib.metadata import version
 from typing import Any
 
@@ -16,7 +16,8 @@ from brigand.common.spec import terms_of
 from brigand.proto.experiment_pb2 import Definition
 from brigand.proto.stored_pb2 import RoundRecord
 from brigand.server.coordinator import Coordinator
-from brigand.server.elimination import ELIMINATED, EliminationCoordinator
+from brigand.server.details import holders, live_agent_table, member_table, percentiles, round_table
+from brigand.server.elimination import ELIMINATED
 from brigand.server.live import LiveCoordinator
 from brigand.server.rounds import RoundsCoordinator
 
@@ -95,11 +96,6 @@ def _appraisal(
     }
 
 
-def percentiles(samples: Iterable[float]) -> dict[str, float | None]:
-    values = np.fromiter(samples, float)
-    return {f"p{rank}": round(float(np.percentile(values, rank)), 3) if len(values) else None for rank in (50, 99)}
-
-
 def traffic(history: list[RoundRecord]) -> dict[str, int]:
     messages = 2 * sum(len(record.ranks) for record in history)
     return {"rounds": len(history), "messages": messages, "bytes": sum(record.bytes for record in history)}
@@ -121,6 +117,9 @@ def _add_rounds_facts(facts: Result, coordinator: RoundsCoordinator, details: bo
         "agents_lost": run.agents_lost,
         "pulls_unreported": run.pulls_unreported,
     }
+    if history and facts.regret is not None and not run.ending:
+        # In max-sample rounds agents keep their counts, but tell their regret.
+        facts["regret"] = history[-1].regret
     if coordinator.awaited and not run.ending:
         facts.notes.append(
             f"Waiting for {coordinator.awaited} more of {facts.agents} agents; those that have joined go on "
@@ -131,63 +130,8 @@ def _add_rounds_facts(facts: Result, coordinator: RoundsCoordinator, details: bo
     facts.notes.extend(f"Agent {lost.rank} ({lost.label}) was lost: {lost.fate}." for lost in run.lost[-10:])
     if details:
         facts["round_table"] = round_table(coordinator, 0)
-        facts["agent_table"] = _member_table(coordinator)
+        facts["agent_table"] = member_table(coordinator)
         facts["eliminated"] = [names[arm] for arm in np.flatnonzero(holders(coordinator) == ELIMINATED).tolist()]
-
-
-def holders(coordinator: RoundsCoordinator) -> Array:
-    """As `EliminationCoordinator.holders`. The pooled algorithm eliminates nothing, and all its arms are shared."""
-    return (
-        coordinator.holders if isinstance(coordinator, EliminationCoordinator) else np.full(len(coordinator.totals), -1)
-    )
-
-
-def round_table(coordinator: RoundsCoordinator, first: int) -> list[dict[str, Any]]:
-    """A round's latencies arrive with the next round's reports, so the last round has none."""
-    history, rows = coordinator.history, []
-    for number, record in enumerate(history[first:], first):
-        theta = float(coordinator.model.to_reward(np.array(record.theta))) if record.HasField("theta") else None
-        latency = percentiles(history[number + 1].latency_ms if number + 1 < len(history) else [])
-        rows.append(
-            {
-                "round": number + 1,
-                "kind": record.kind,
-                "phase": record.phase,
-                "theta": theta,
-                "arms_left": record.arms_left,
-                "fewest_held": min(record.held, default=None),
-                "most_held": max(record.held, default=None),
-                "steps": record.clock,
-                "regret": record.regret if record.HasField("regret") else None,
-                "messages": 2 * len(record.ranks),
-                "bytes": record.bytes,
-                "largest_report": record.largest_report,
-                "slowest_agent": record.ranks[int(np.argmin(record.wait_ms))],
-            }
-            | {f"latency_ms_{key}": value for key, value in latency.items()}
-            | {f"wait_ms_{key}": value for key, value in percentiles(record.wait_ms).items()}
-        )
-    return rows
-
-
-def _member_table(coordinator: RoundsCoordinator) -> list[dict[str, Any]]:
-    """`arms` are those last dealt to the agent; in max-sample rounds it tells only how many of them it has kept."""
-    run, names = coordinator.run, coordinator.definition.arms
-    hands: dict[int, list[str]] = {}
-    for name, holder in zip(names, holders(coordinator).tolist(), strict=True):
-        hands.setdefault(holder, []).append(name)
-    rows = []
-    for member in coordinator.roster:
-        health = "done" if run.ending else "alive" if coordinator.roster.is_present(member) else "silent"
-        arms = hands.get(member.rank) or [names[arm] for arm in member.reply.order.arms]
-        rows.append(
-            {"agent": member.rank, "label": member.label, "health": health, "pulls": member.pulls, "arms": arms}
-        )
-    rows += [
-        {"agent": gone.rank, "label": gone.label, "health": "lost", "pulls": gone.pulls, "arms": []}
-        for gone in run.lost
-    ]
-    return sorted(rows, key=lambda row: row["agent"])
 
 
 def _add_live_facts(facts: Result, coordinator: LiveCoordinator, now: float, details: bool) -> None:
@@ -208,9 +152,4 @@ def _add_live_facts(facts: Result, coordinator: LiveCoordinator, now: float, det
     if timeline.only_successes():
         facts.notes.append(ONLY_SUCCESSES)
     if details:
-        facts["round_table"], facts["eliminated"] = [], []
-        facts["agent_table"] = [
-            {"agent": number, "label": known.label, "pulls": known.decisions, "arms": []}
-            | {"health": "alive" if agent in connected else "silent"}
-            for number, (agent, known) in enumerate(coordinator.agents.items())
-        ]
+        facts |= {"round_table": [], "eliminated": [], "agent_table": live_agent_table(coordinator, connected)}

@@ -30,12 +30,12 @@ from brigand.common.tables import ArmsTable
 from brigand.common.wire import unpack_counts, unpack_rows
 from brigand.proto.live_pb2 import RegisterRequest, Terms
 from brigand.proto.rounds_pb2 import Directive, JoinRequest, Seat, Welcome
+from brigand.server.details import holders
 from brigand.server.elimination import ELIMINATED
 from brigand.server.keeper import Keeper
 from brigand.server.registry import Registry
 from brigand.server.services import Services
 from brigand.server.store import Store
-from brigand.server.summary import holders
 
 FAULTY_STEPS, MOST_CALM_STEPS = 500, 20_000
 
@@ -79,7 +79,7 @@ class World:
     def start_server(self):
         self.keeper = Keeper(Registry(self.store, self.rng), self.store)
         self.keeper._writer = self.disk = SlowDisk()
-        self.services = Services(self.keeper, SimpleNamespace(token_keys=[]))
+        self.services = Services(self.keeper, SimpleNamespace(token_keys=[]), courier=None)
 
     async def crash_server(self):
         if self.disk.job and self.rng.random() < 0.5:
