@@ -8,8 +8,8 @@ from contextlib import suppress
 
 from brigand.agent.desk import Desk
 from brigand.agent.outbox import Outbox, by_experiment
+from brigand.agent.plain_connection import PlainConnection
 from brigand.common import methods
-from brigand.common.connection import Connection
 from brigand.common.errors import (
     BrigandError,
     ConflictError,
@@ -28,6 +28,7 @@ log = logging.getLogger(__name__)
 LONGEST_PAUSE_S, SHORTEST_PAUSE_S = 1.0, 0.02
 # While the fleet's evidence is young, sync each time that it has grown by this share.
 SYNC_GROWTH = 0.1
+FORK_WAIT_S = 0.2
 
 
 class Link:
@@ -42,13 +43,13 @@ class Link:
         on_view: Callable[[View, Registration], None],
     ) -> None:
         assert desk.outbox
-        self._connection, self._request = Connection(server), request
+        self._connection, self._request = PlainConnection(server), request
         self._desk, self._lock, self._on_view = desk, lock, on_view
         self._outbox: Outbox = desk.outbox
         self._registration: Registration | None = None
         # Whether the delta in flight may have been counted although no acknowledgement came.
         self._in_doubt = False
-        self._calling = threading.Lock()
+        self._calling, self._held = threading.Lock(), False
         self._wake, self._progress = threading.Event(), threading.Condition()
         self._begun = self._tried = self._completed = 0
         self._closing = False
@@ -88,16 +89,15 @@ class Link:
         self._wake.set()
         if not self.problem:
             self._thread.join(methods.LEAVE.deadline_s)
-        self._connection.close()
 
     def hold_calls(self) -> None:
-        """For a fork. A child cannot use gRPC if it was forked with a channel open."""
-        while not self._calling.acquire(timeout=0.05):
-            self._connection.close()
-        self._connection.close()
+        """For a fork, lest the child inherit a lock of the TLS library. A call that takes longer is only waiting."""
+        self._held = self._calling.acquire(timeout=FORK_WAIT_S)
 
     def allow_calls(self) -> None:
-        self._calling.release()
+        if self._held:
+            self._held = False
+            self._calling.release()
 
     def _call(self, method: Method[Request, Reply], request: Request) -> Reply:
         with self._calling:

@@ -106,11 +106,10 @@ class EliminationPolicy(Policy):
 
     def _burn_in(self) -> int:
         """Eliminate alone, and return the phase that was left unfinished."""
-        steps, agents, phase = self._burn_in_steps, self._rule.agents, 1
-        # An arm is lost only if every agent drops it, so each needs only the Mth root of the fleet's caution.
-        shared_stake = (agents * self._rule.horizon) ** (1 / agents)
+        steps, phase = self._burn_in_steps, 1
         while len(self._held) > 1 and self._play(phase, until=steps, round_robin=True):
-            draw = self._sample(phase, max(steps - self._clock, shared_stake))
+            draw = self._sample(phase)
+            draw.standing.judges = self._rule.agents
             self._keep(draw.survivors(*draw.largest()[1:]))
             phase += 1
         if len(self._held) == 1 and self._clock < steps and not self._source.real:
@@ -138,7 +137,7 @@ class EliminationPolicy(Policy):
             return self._hand_in()
         if not played:
             return Report(held=len(self._held))
-        self._draw = self._sample(directive.phase, self._rule.agents * (self._rule.horizon - self._clock))
+        self._draw = self._sample(directive.phase)
         place, sample, noise = self._draw.largest()
         return Report(sample=sample, arm=self._held[place], held=len(self._held), noise=noise)
 
@@ -159,8 +158,8 @@ class EliminationPolicy(Policy):
             self._keep(~np.isin(self._held, list(self._source.set_aside)))
         return bool(fits and len(self._held) and not self._source.stopped)
 
-    def _sample(self, phase: int, pulls_left: float) -> Draw:
-        seen = self._known
+    def _sample(self, phase: int) -> Draw:
+        seen, pulls_left = self._known, self._rule.agents * (self._rule.horizon - self._clock)
         if self._rule.trial_per_phase:
             trials = self._referee.trials(self._latest, self._rng)
             self._unsent_trials.add(self._held, trials)

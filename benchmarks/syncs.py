@@ -12,7 +12,7 @@ import numpy as np
 import brigand
 from benchmarks.harness import brigand_server, fresh_arms, process, table
 from benchmarks.rounds import BARE
-from brigand.common import channels, methods
+from brigand.common import channels, methods, refusals
 from brigand.common.timeline import TICK_S, arm_keys
 from brigand.common.urls import resolve
 from brigand.proto.experiment_pb2 import Definition
@@ -72,10 +72,9 @@ async def real_handler(arms):
     with brigand_server() as (data, server), brigand.Client(data / "agent.url") as client:
         names, url = list(fresh_arms(arms)), resolve(data / "agent.url")
         client.create("syncs", arms=names, algorithm="pooled")
-        credentials = grpc.ssl_channel_credentials(channels.trusted_certificate(url))
-        options = [*channels.CLIENT_OPTIONS, ("grpc.ssl_target_name_override", channels.CERTIFICATE_NAME)]
+        credentials, options = channels.channel_arguments(url)
         links = [grpc.aio.secure_channel(url.address, credentials, options) for _ in range(AGENTS)]
-        measured = await rate(server, [await syncing_agent(link, channels.metadata_for(url), names) for link in links])
+        measured = await rate(server, [await syncing_agent(link, refusals.metadata_for(url), names) for link in links])
         await asyncio.gather(*(link.close() for link in links))
         return measured
 

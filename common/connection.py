@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import grpc
 
-from brigand.common import channels
+from brigand.common import channels, refusals
 from brigand.common.errors import AccessError, BrigandError, UnavailableError
 from brigand.common.methods import Method, Reply, Request
 from brigand.common.urls import JoinUrl, ServerUrl, resolve
@@ -22,7 +22,7 @@ LONGEST_RETRY_PAUSE_S = 1.0
 
 class _Channel:
     def __init__(self, url: JoinUrl) -> None:
-        self.url, self.metadata = url, channels.metadata_for(url)
+        self.url, self.metadata = url, refusals.metadata_for(url)
         self.grpc = channels.open_channel(url)
         self.callables: dict[Method[Any, Any], Any] = {}
 
@@ -73,12 +73,12 @@ class Connection:
 
     def _failed(self, channel: _Channel, failure: Exception) -> BrigandError:
         if not isinstance(failure, grpc.RpcError):
-            return channels.unreachable(channel.url, "the connection was closed")
-        error = channels.error_of(failure, channel.url)
+            return refusals.unreachable(channel.url, "the connection was closed")
+        status, details = failure.code().value[0], failure.details() or ""
+        from_server = any(entry.key == refusals.FROM_SERVER[0] for entry in failure.trailing_metadata() or ())
+        error = refusals.error_of(status, details, channel.url, self._server, from_server=from_server)
         if isinstance(error, UnavailableError | AccessError):
             self._drop(channel)
-        if isinstance(error, AccessError) and resolve(self._server) != channel.url:
-            return channels.unreachable(channel.url, "its secret has just been replaced")
         return error
 
 

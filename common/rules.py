@@ -19,6 +19,7 @@ class Standing:
     posterior: Posterior
     pulls_left: float  # The pulls that a wrong elimination would spoil.
     span: float  # The range of scores: 1 if they are bounded, else two standard deviations of a reward.
+    judges: int = 1  # How many agents must each drop an arm for it to be lost: M in the burn-in.
     theta_noise: float = 0.0  # Once θ* is known: the variance of one reward of the arm that it came from.
 
 
@@ -77,6 +78,8 @@ class Tuned(Rule):
     GROWTH = 1.4
     CAUTION = 7.4
     LEAST_STAKE = 40
+    # Bolder than this, an agent too often spends its own burn-in on the wrong arm.
+    MOST_JUDGES = 6
 
     def _target(self, phase: int) -> int:
         return math.ceil(self.FIRST_PULLS * self.GROWTH ** (phase - 1))
@@ -88,6 +91,7 @@ class Tuned(Rule):
         # θ* may come from an arm that has only the phase's target, so more pulls of this one earn no narrower margin.
         pulls = np.minimum(np.maximum(standing.pulls, 1), self._target(standing.phase))
         stake = np.log(self.LEAST_STAKE + standing.pulls_left / pulls) / pulls
+        stake /= min(standing.judges, self.MOST_JUDGES)
         variance = standing.posterior.contest_variance(theta, standing.theta_noise)
         # Where successes or failures are rare, samples have exponential tails, which the second term covers.
         return np.asarray(np.maximum(np.sqrt(self.CAUTION * stake * variance), 1.5 * standing.span * stake))

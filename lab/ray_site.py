@@ -14,10 +14,10 @@ from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from brigand.agent.worker import Worker
-from brigand.common.channels import CONNECT_TIMEOUT_S, trusted_certificate
 from brigand.common.errors import BrigandError, ExperimentError, InputError, UnavailableError
 from brigand.common.plugins import one_line
 from brigand.common.spec import Spec
+from brigand.common.trust import CONNECT_TIMEOUT_S, connect
 from brigand.common.urls import resolve, split_address
 
 Outcome = TypeVar("Outcome")
@@ -89,7 +89,7 @@ def _do_each(job: Callable[..., Any], arguments: Sequence[tuple[Any, ...]]) -> l
 class AgentActor:
     def run(self, worker: Worker) -> None:
         # A worker waits out any outage, but a node that cannot reach the launcher now never will.
-        trusted_certificate(resolve(worker.server))
+        connect(resolve(worker.server)).close()
         worker.run()
 
 

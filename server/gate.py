@@ -10,9 +10,10 @@ from typing import Any
 import grpc
 from google.protobuf.message import DecodeError
 
-from brigand.common.channels import FROM_SERVER, PROTOCOL, PROTOCOL_HEADER, STATUS_OF_ERROR
+from brigand.common.channels import status_of
 from brigand.common.errors import BrigandError
 from brigand.common.methods import Method
+from brigand.common.refusals import FROM_SERVER, PROTOCOL, PROTOCOL_HEADER
 from brigand.server.identity import Identity
 
 log = logging.getLogger(__name__)
@@ -80,7 +81,7 @@ def _handler(method: Method[Any, Any], answer: Callable[[Any], Any]) -> Any:
 
 async def _abort(context: Any, method: Method[Any, Any], error: Exception) -> None:
     if isinstance(error, BrigandError):
-        await context.abort(STATUS_OF_ERROR[type(error)], str(error), (FROM_SERVER,))
+        await context.abort(status_of(error), str(error), (FROM_SERVER,))
     if isinstance(error, DecodeError):
         await context.abort(grpc.StatusCode.INVALID_ARGUMENT, f"that is not a {method.request.__name__} message")
     log.error("%s failed", method.name, exc_info=error)

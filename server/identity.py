@@ -13,8 +13,8 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from brigand.common.channels import CERTIFICATE_NAME, fingerprint_of
 from brigand.common.errors import InputError
+from brigand.common.trust import CERTIFICATE_NAME, fingerprint_of
 from brigand.common.urls import ADMIN_PREFIX, JoinUrl, agent_secret, derived, resolve, token_key
 
 SECRETS_FILE, CERTIFICATE_FILE, KEY_FILE = "secrets.json", "certificate.pem", "key.pem"

@@ -28,7 +28,8 @@ def searching_shares(posterior: Posterior) -> Array:
     runner_up, leader = np.argpartition(means, -2)[-2:]
     bars = posterior.to_axis(means[[leader, runner_up]])
     is_leader = np.arange(len(means)) == leader
-    squares = np.where(is_leader, *posterior.normal_scores(bars)[::-1]) ** 2
+    to_lead, to_fall = posterior.normal_scores(bars)
+    squares = np.where(is_leader, to_fall, to_lead) ** 2
     bar, width = np.where(is_leader, bars[1], bars[0]), posterior.bell()[1]
     spread = np.maximum(posterior.to_score(bar + width / 2) - posterior.to_score(bar - width / 2), 1e-300)
     # When even the nearest is far, small differences in z would give a whole round to one arm.

@@ -17,7 +17,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
 
 import brigand
-from brigand.common import channels, methods
+from brigand.common import channels, methods, refusals
 from brigand.common.urls import resolve
 from brigand.proto.control_pb2 import ListRequest
 
@@ -70,8 +70,8 @@ def test_health_is_open_and_all_else_is_denied_without_a_secret_or_a_rule(server
         for method in vars(methods).values():
             if isinstance(method, methods.Method):
                 assert status_of(method.path, ())[0] == grpc.StatusCode.UNAUTHENTICATED
-        assert status_of("/brigand.v1.Admin/Other", channels.metadata_for(url))[0] == grpc.StatusCode.PERMISSION_DENIED
-        newer = (channels.metadata_for(url)[0], (channels.PROTOCOL_HEADER, "2"))
+        assert status_of("/brigand.v1.Admin/Other", refusals.metadata_for(url))[0] == grpc.StatusCode.PERMISSION_DENIED
+        newer = (refusals.metadata_for(url)[0], (refusals.PROTOCOL_HEADER, "2"))
         assert "speaks protocol 2 and the server 1" in status_of(methods.LIST.path, newer)[1]
     with pytest.raises(brigand.UnavailableError), brigand.Client(f"brigand+insecure://{url.address}") as plain:
         plain.experiments()

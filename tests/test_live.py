@@ -229,7 +229,7 @@ def test_forks_in_the_midst_of_syncing_leave_every_child_able_to_sync(server):
                 agent.flush()
 
         threading.Thread(target=keep_calling, daemon=True).start()
-        for _ in range(15):
+        for _ in range(60):
             agent.reward(agent.choose(), 0)
             if not (child := os.fork()):
                 agent.reward(agent.choose(), 1)
@@ -237,11 +237,21 @@ def test_forks_in_the_midst_of_syncing_leave_every_child_able_to_sync(server):
             assert os.waitpid(child, 0)[1] == 0
             subprocess.run("true", preexec_fn=lambda: None)
         done.set()
+        assert "grpc" not in sys.modules
         """,
         server.agent_file,
     )
     status = server.admin.status("x")
-    assert (sum(status.pulls.values()), sum(status.rewards.values())) == (30, 15)
+    assert (sum(status.pulls.values()), sum(status.rewards.values())) == (120, 60)
+
+
+def test_messages_larger_than_any_window_go_both_ways(server):
+    arms = [f"arm-{number}" for number in range(100_000)]
+    with Agent("x", arms, server.url) as agent:
+        chosen = play(agent, 60_000)
+        agent.flush()
+        assert agent.status().arms == arms
+    assert +pulls(server) == chosen
 
 
 def test_closing_says_what_could_not_be_sent(server):

@@ -10,8 +10,7 @@ from typing import Any
 
 import grpc
 
-from brigand.common.channels import STATUS_OF_ERROR
-from brigand.common.errors import BrigandError
+from brigand.common.channels import status_of
 from brigand.common.methods import Method
 
 Handlers = Mapping[Method[Any, Any], Callable[[Any], Any]]
@@ -34,7 +33,7 @@ class Calls:
             try:
                 return await answer(request)
             except BaseException as error:
-                self.failures[_status_of(error)] += 1
+                self.failures[status_of(error)] += 1
                 raise
             finally:
                 took = time.perf_counter() - started
@@ -42,12 +41,6 @@ class Calls:
                 self.durations[bisect_left(BOUNDS_S, took)] += 1
 
         return counted
-
-
-def _status_of(error: BaseException) -> grpc.StatusCode:
-    if isinstance(error, BrigandError):
-        return STATUS_OF_ERROR.get(type(error), grpc.StatusCode.UNKNOWN)
-    return grpc.StatusCode.INTERNAL if isinstance(error, Exception) else grpc.StatusCode.CANCELLED
 
 
 def metered(handlers: Handlers) -> tuple[Handlers, dict[str, Calls]]:

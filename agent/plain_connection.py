@@ -1,0 +1,99 @@
+"""gRPC calls over a plain socket, for the live Agent.
+
+grpcio cannot be used there. A process that is forked after its parent has used grpcio, even with every channel
+closed, now and then inherits a held lock and hangs; and web servers fork.
+"""
+
+import socket
+from urllib.parse import unquote
+
+from h2.config import H2Configuration
+from h2.connection import H2Connection
+from h2.events import DataReceived, Event, ResponseReceived, StreamEnded, StreamReset, TrailersReceived
+from h2.exceptions import H2Error
+from h2.settings import SettingCodes
+
+from brigand.common import refusals, trust
+from brigand.common.errors import AccessError, UnavailableError
+from brigand.common.limits import MAX_MESSAGE_BYTES
+from brigand.common.methods import Method, Reply, Request
+from brigand.common.urls import JoinUrl, ServerUrl, resolve
+
+# A working server sends pings more often than this, even while a call waits for its disk.
+SILENCE_S = 8.0
+# A gRPC message is a flag for compression, its length in four bytes, and then itself.
+PREFIX_BYTES = 5
+
+
+class _Session:
+    """One HTTP/2 connection, with one call at a time."""
+
+    def __init__(self, url: JoinUrl) -> None:
+        self.url, self.socket = url, trust.connect(url)
+        self.socket.settimeout(SILENCE_S)
+        self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._http = H2Connection(H2Configuration(header_encoding="utf-8"))
+        self._http.initiate_connection()
+        self._http.update_settings({SettingCodes.INITIAL_WINDOW_SIZE: MAX_MESSAGE_BYTES})
+        self._http.increment_flow_control_window(MAX_MESSAGE_BYTES)
+
+    def exchange(self, path: str, message: bytes, deadline_s: float) -> tuple[dict[str, str], bytes]:
+        """The reply's headers and trailers, and its message."""
+        http, url, stream = self._http, self.url, self._http.get_next_available_stream_id()
+        target = {":method": "POST", ":scheme": "https" if url.secret else "http", ":path": path}
+        grpc = {"content-type": "application/grpc", "te": "trailers", "grpc-timeout": f"{deadline_s:.0f}S"}
+        http.send_headers(
+            stream, [*target.items(), (":authority", url.address), *grpc.items(), *refusals.metadata_for(url)]
+        )
+        unsent = memoryview(len(message).to_bytes(PREFIX_BYTES) + message)
+        headers: dict[str, str] = {}
+        body = bytearray()
+        while True:
+            while unsent and (room := min(http.local_flow_control_window(stream), http.max_outbound_frame_size)) > 0:
+                http.send_data(stream, unsent[:room].tobytes(), end_stream=len(unsent) <= room)
+                unsent = unsent[room:]
+            for event in self._converse():
+                if getattr(event, "stream_id", None) != stream:
+                    continue
+                if isinstance(event, ResponseReceived | TrailersReceived):
+                    headers.update((str(name), str(value)) for name, value in event.headers)
+                elif isinstance(event, DataReceived):
+                    body += event.data
+                    http.acknowledge_received_data(event.flow_controlled_length, stream)
+                elif isinstance(event, StreamEnded | StreamReset):
+                    return headers, bytes(body[PREFIX_BYTES:])
+
+    def _converse(self) -> list[Event]:
+        self.socket.sendall(self._http.data_to_send())
+        if not (received := self.socket.recv(2**16)):
+            raise ConnectionError("the connection was closed")
+        return self._http.receive_data(received)
+
+
+class PlainConnection:
+    """As `common.connection.Connection`, for one thread and calls with a single reply."""
+
+    def __init__(self, server: ServerUrl) -> None:
+        self._server = server
+        self._session: _Session | None = None
+
+    def call(self, method: Method[Request, Reply], request: Request) -> Reply:
+        session = self._session = self._session or _Session(resolve(self._server))
+        try:
+            headers, reply = session.exchange(method.path, request.SerializeToString(), method.deadline_s)
+        except (OSError, H2Error) as failure:
+            self.close()
+            raise refusals.unreachable(session.url, failure) from None
+        status = int(headers.get("grpc-status", refusals.UNAVAILABLE))
+        if not status:
+            return method.reply.FromString(reply)
+        details, from_server = unquote(headers.get("grpc-message", "")), refusals.FROM_SERVER[0] in headers
+        error = refusals.error_of(status, details, session.url, self._server, from_server=from_server)
+        if isinstance(error, UnavailableError | AccessError):
+            self.close()
+        raise error
+
+    def close(self) -> None:
+        if self._session:
+            self._session.socket.close()
+        self._session = None
