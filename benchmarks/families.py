@@ -107,7 +107,7 @@ def closed_forms(runs: int = 3_000) -> None:
     _print_table(f"Gaussian tasks: total regret ± its standard error, {runs:,} runs", ["Arms", *learners], rows)
 
 
-def service(runs: int = 200) -> None:
+def service(runs: int = 100) -> None:
     def row(arms: int) -> Row:
         series = list(enumerate(_gaussian_tasks(arms, runs)[1]))
         ada, meta = ([_by_class(means, method, seed) for seed, means in series] for method in ("ada-ts", "meta-ts"))
@@ -160,7 +160,7 @@ def real_series(scenarios: Path) -> None:
     _print_comparisons("Series from real data, 2 agents", tables)
 
 
-def misleading(runs: int = 200) -> None:
+def misleading(runs: int = 100) -> None:
     """The 50 tasks are played once, and every run starts from the prior that they left."""
 
     def row(algorithm: str, agents: int, horizon: int) -> Row:

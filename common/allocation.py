@@ -9,9 +9,9 @@ from brigand.common.rewards import ArmPriors, RewardModel
 
 # Thompson sampling explores more than it needs to; drawing from a sharper posterior costs less.
 SHARPNESS = 1.3
-# A learned prior affords up to this much more, in proportion to its share of all that is known. Kept up once the
+# A learned prior affords up to this much more, by the square of its share of all that is known. Kept up once the
 # experiment's own pulls dominate, it would lock on to wrong arms.
-LEARNED_SHARPNESS = 1.5
+LEARNED_SHARPNESS = 4.5
 # Only one arm can be the overlooked best, so the more arms share the floor, up to this many, the less each needs.
 MOST_SHARING_ARMS = 25
 # However bad its prior says an arm is, it gets a pull for each factor of e by which all pulls exceed this.
@@ -23,7 +23,7 @@ def earning_shares(model: RewardModel, evidence: Evidence, priors: ArmPriors | N
     posterior = model.posterior(evidence, priors)
     sharpness = SHARPNESS
     if priors and priors.learned:
-        sharpness += LEARNED_SHARPNESS * max(1 - evidence.pulls.sum() / posterior.worth().sum(), 0)
+        sharpness += LEARNED_SHARPNESS * max(1 - evidence.pulls.sum() / posterior.worth().sum(), 0) ** 2
     shares = chances_of_best(posterior.sharpened(sharpness))
     floor = _exploration_floor(posterior, evidence.pulls)
     return np.asarray(shares * (1 - floor.sum()) + floor)
