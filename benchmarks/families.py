@@ -25,11 +25,11 @@ from brigand.common.tables import ArmsTable
 from brigand.common.wire import pack_rows
 from brigand.lab.simulator import play, play_in_family
 from brigand.proto.families_pb2 import Delivery, History, PriorRequest, Task
+from brigand.server.details import holders
 from brigand.server.elimination import ELIMINATED
 from brigand.server.families.closed_forms import GaussianHierarchy
 from brigand.server.families.deliveries import request_for
 from brigand.server.families.library import Library
-from brigand.server.summary import holders
 
 PAGE = GaussianHierarchy(sigma=1, sigma_0=0.1, sigma_q=0.5)
 TASKS, STEPS = 20, 200

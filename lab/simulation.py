@@ -17,9 +17,10 @@ from brigand.lab.baselines import play_baseline
 from brigand.lab.simulator import play, play_in_family
 from brigand.lab.sites import site_for
 from brigand.proto.experiment_pb2 import Definition
+from brigand.server.details import holders
 from brigand.server.elimination import ELIMINATED
 from brigand.server.families.library import Library
-from brigand.server.summary import holders, identity, traffic
+from brigand.server.summary import identity, traffic
 
 DEFAULT_RUNS = 20
 

@@ -24,12 +24,13 @@ from brigand.proto.live_pb2 import Claims, Delta, RegisterRequest, Registration,
 from brigand.proto.rounds_pb2 import Directive, JoinRequest, Notice, Report, Seat, Welcome
 from brigand.server.checks import submit_checked
 from brigand.server.coordinator import Coordinator
+from brigand.server.details import round_table
 from brigand.server.families.courier import Courier, open_courier
 from brigand.server.identity import Identity
 from brigand.server.keeper import Keeper
 from brigand.server.live import LiveCoordinator
 from brigand.server.rounds import RoundsCoordinator
-from brigand.server.summary import round_table, summarizer
+from brigand.server.summary import summarizer
 
 log = logging.getLogger(__name__)
 
