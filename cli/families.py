@@ -1,13 +1,12 @@
 """The commands for families: what earlier experiments taught."""
 
-import signal
-import threading
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 import brigand
+from brigand.cli.fleet import serve_until_signalled
 from brigand.cli.options import Data, Json
 from brigand.common.results import Result
 
@@ -119,10 +118,4 @@ def serve(
     advertise: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="The address in the join URLs.")] = None,
 ) -> None:
     """Be a prior service of its own, for `brigand server --priors`. Writes DIR/agent.url and DIR/admin.url."""
-    signalled = threading.Event()
-    for ending in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(ending, lambda *_: signalled.set())
-    with brigand.Server(data, listen, advertise) as running:
-        print(f"Serving at {running.address}. Join URLs: {data / 'agent.url'}, {data / 'admin.url'}")
-        while not signalled.wait(0.2):
-            pass
+    serve_until_signalled(brigand.Server(data, listen, advertise))

@@ -48,17 +48,26 @@ def server(
     advertise_pages: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="The address in page.url.")] = None,
 ) -> None:
     """Coordinate experiments. Writes DIR/agent.url, DIR/admin.url and DIR/page.url."""
+    serve_until_signalled(
+        brigand.Server(
+            data, listen, advertise, certificate, key, insecure, rule or (), priors, pages or True, advertise_pages
+        )
+    )
+
+
+def serve_until_signalled(server: "brigand.Server") -> None:
     from brigand.cli.progress import pages_line
 
     logging.getLogger("brigand").setLevel(logging.INFO)
     signalled = threading.Event()
     for ending in (signal.SIGTERM, signal.SIGINT):
         signal.signal(ending, lambda *_: signalled.set())
-    with brigand.Server(
-        data, listen, advertise, certificate, key, insecure, rule or (), priors, pages or True, advertise_pages
-    ) as running:
-        print(f"Serving at {running.address}. Join URLs: {data / 'agent.url'}, {data / 'admin.url'}")
-        print(pages_line(running))
+    with server:
+        print(
+            f"Serving at {server.address}. Join URLs: {Path(server.data, 'agent.url')}, {Path(server.data, 'admin.url')}"
+        )
+        if server.page_url:
+            print(pages_line(server))
         while not signalled.wait(0.2):
             pass
 

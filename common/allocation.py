@@ -45,23 +45,6 @@ def _exploration_floor(posterior: Posterior, pulls: Array) -> Array:
     return np.asarray(floor / max(1.0, 2 * floor.sum()))
 
 
-def searching_shares(posterior: Posterior) -> Array:
-    """Shares that find the best arm soon: top-two Thompson sampling (Russo, 2016) with a fair coin, in closed form."""
-    chances = chances_of_best(posterior)
-    leader = chances.argmax()
-    rivals = chances.copy()
-    rivals[leader] = 0
-    if rivals.sum() < 1e-6:
-        # Too sure for quadrature to rank the rivals: they share by how hard each is to tell from the leader.
-        separation = posterior.worth() * posterior.divergence(float(posterior.mean[leader]))
-        separation[leader] = np.inf
-        rivals = np.exp(separation.min() - separation) if len(chances) > 1 else chances
-    odds = chances / np.maximum(1 - chances, 1e-12)
-    odds[leader] = 0
-    shares = chances * (1 + odds.sum() - odds) + chances[leader] * rivals / rivals.sum()
-    return np.asarray(shares / shares.sum())
-
-
 def apportion(shares: Array, pulls: int, rng: np.random.Generator) -> Array:
     """Whole numbers that sum to `pulls`, each within 1 of its share and equal to it on average."""
     marks = np.minimum(np.floor(shares.cumsum() * pulls + rng.random()), pulls).astype(np.int64)

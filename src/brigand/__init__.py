@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from brigand.lab.meta_ts import BernoulliMetaTS as BernoulliMetaTS
     from brigand.lab.meta_ts import GaussianMetaTS as GaussianMetaTS
     from brigand.lab.simulation import simulate as simulate
+    from brigand.server.pages.report import write_report as write_report
     from brigand.server.serving import Server as Server
 
 # Each is imported on first use, so that an agent process does not load the server, nor `brigand --help` NumPy.
@@ -46,6 +47,7 @@ _MODULES = {
     "Worker": "agent.worker",
     "run": "lab.launcher",
     "simulate": "lab.simulation",
+    "write_report": "server.pages.report",
 }
 __all__ = list(_MODULES)
 
