@@ -5,6 +5,7 @@ closed, now and then inherits a held lock and hangs; and web servers fork.
 """
 
 import socket
+from typing import Any
 from urllib.parse import unquote
 
 from h2.config import H2Configuration
@@ -33,35 +34,41 @@ class _Session:
         self.socket.settimeout(SILENCE_S)
         self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._http = H2Connection(H2Configuration(header_encoding="utf-8"))
+        self._conversations: dict[Method[Any, Any], int] = {}
         self._http.initiate_connection()
         self._http.update_settings({SettingCodes.INITIAL_WINDOW_SIZE: MAX_MESSAGE_BYTES})
         self._http.increment_flow_control_window(MAX_MESSAGE_BYTES)
 
-    def exchange(self, path: str, message: bytes, deadline_s: float) -> tuple[dict[str, str], bytes]:
-        """The reply's headers and trailers, and its message."""
-        http, url, stream = self._http, self.url, self._http.get_next_available_stream_id()
-        target = {":method": "POST", ":scheme": "https" if url.secret else "http", ":path": path}
-        grpc = {"content-type": "application/grpc", "te": "trailers", "grpc-timeout": f"{deadline_s:.0f}S"}
-        http.send_headers(
-            stream, [*target.items(), (":authority", url.address), *grpc.items(), *refusals.metadata_for(url)]
-        )
-        unsent = memoryview(len(message).to_bytes(PREFIX_BYTES) + message)
-        headers: dict[str, str] = {}
-        body = bytearray()
+    def exchange(self, method: Method[Any, Any], message: bytes) -> tuple[dict[str, str], bytes]:
+        """The trailers, if the stream has ended, and the reply."""
+        http, stream = self._http, self._conversations.pop(method, None) or self._open(method)
+        unsent, body = memoryview(len(message).to_bytes(PREFIX_BYTES) + message), bytearray()
+        trailers: dict[str, str] = {}
         while True:
             while unsent and (room := min(http.local_flow_control_window(stream), http.max_outbound_frame_size)) > 0:
-                http.send_data(stream, unsent[:room].tobytes(), end_stream=len(unsent) <= room)
+                http.send_data(stream, bytes(unsent[:room]), end_stream=len(unsent) <= room and not method.conversation)
                 unsent = unsent[room:]
             for event in self._converse():
                 if getattr(event, "stream_id", None) != stream:
                     continue
                 if isinstance(event, ResponseReceived | TrailersReceived):
-                    headers.update((str(name), str(value)) for name, value in event.headers)
+                    trailers.update((str(name), str(value)) for name, value in event.headers)
                 elif isinstance(event, DataReceived):
                     body += event.data
                     http.acknowledge_received_data(event.flow_controlled_length, stream)
                 elif isinstance(event, StreamEnded | StreamReset):
-                    return headers, bytes(body[PREFIX_BYTES:])
+                    return {"grpc-status": str(refusals.UNAVAILABLE)} | trailers, bytes(body[PREFIX_BYTES:])
+            if method.conversation and len(body) == PREFIX_BYTES + int.from_bytes(body[1:PREFIX_BYTES]):
+                self._conversations[method] = stream
+                return {}, bytes(body[PREFIX_BYTES:])
+
+    def _open(self, method: Method[Any, Any]) -> int:
+        url, stream = self.url, self._http.get_next_available_stream_id()
+        headers = {":method": "POST", ":scheme": "https" if url.secret else "http", ":path": method.path}
+        headers |= {":authority": url.address, "content-type": "application/grpc", "te": "trailers"}
+        headers["grpc-timeout"] = f"{method.deadline_s:.0f}S"
+        self._http.send_headers(stream, [*headers.items(), *refusals.metadata_for(url)])
+        return stream
 
     def _converse(self) -> list[Event]:
         self.socket.sendall(self._http.data_to_send())
@@ -71,7 +78,7 @@ class _Session:
 
 
 class PlainConnection:
-    """As `common.connection.Connection`, for one thread and calls with a single reply."""
+    """As `common.connection.Connection`, for one thread."""
 
     def __init__(self, server: ServerUrl) -> None:
         self._server = server
@@ -80,14 +87,14 @@ class PlainConnection:
     def call(self, method: Method[Request, Reply], request: Request) -> Reply:
         session = self._session = self._session or _Session(resolve(self._server))
         try:
-            headers, reply = session.exchange(method.path, request.SerializeToString(), method.deadline_s)
+            trailers, reply = session.exchange(method, request.SerializeToString())
         except (OSError, H2Error) as failure:
             self.close()
             raise refusals.unreachable(session.url, failure) from None
-        status = int(headers.get("grpc-status", refusals.UNAVAILABLE))
+        status = int(trailers.get("grpc-status", 0))
         if not status:
             return method.reply.FromString(reply)
-        details, from_server = unquote(headers.get("grpc-message", "")), refusals.FROM_SERVER[0] in headers
+        details, from_server = unquote(trailers.get("grpc-message", "")), refusals.FROM_SERVER[0] in trailers
         error = refusals.error_of(status, details, session.url, self._server, from_server=from_server)
         if isinstance(error, UnavailableError | AccessError):
             self.close()

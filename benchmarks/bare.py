@@ -1,6 +1,7 @@
-"""The floor: gRPC doing nothing, in plain text. `server M` holds a barrier for M clients; `client PORT` meets at it."""
+"""The floor: gRPC doing nothing, in plain text. `server M` holds a barrier; `call|stream PORT` meets at it."""
 
 import asyncio
+import queue
 import sys
 import time
 
@@ -25,21 +26,36 @@ async def serve(clients):
     async def empty(request, context):
         return b""
 
-    handlers = {"meet": grpc.unary_unary_rpc_method_handler(meet), "empty": grpc.unary_unary_rpc_method_handler(empty)}
+    def streamed(answer):
+        async def converse(_, context):
+            while (request := await context.read()) is not grpc.aio.EOF:
+                await context.write(await answer(request, context))
+
+        return grpc.stream_stream_rpc_method_handler(converse)
+
+    handlers = {answer.__name__: grpc.unary_unary_rpc_method_handler(answer) for answer in (meet, empty)}
+    handlers |= {f"{answer.__name__}-stream": streamed(answer) for answer in (meet, empty)}
     server = grpc.aio.server(handlers=[grpc.method_handlers_generic_handler("bare", handlers)], options=OPTIONS)
     print(server.add_insecure_port("127.0.0.1:0"), flush=True)
     await server.start()
     await server.wait_for_termination()
 
 
-def meet(port):
-    call, times = grpc.insecure_channel(f"127.0.0.1:{port}", OPTIONS).unary_unary("/bare/meet"), []
+def meet(how, port):
+    channel, requests, times = grpc.insecure_channel(f"127.0.0.1:{port}", OPTIONS), queue.SimpleQueue(), []
+    call = channel.unary_unary("/bare/meet")
+    if how == "stream":
+        replies = channel.stream_stream("/bare/meet-stream")(iter(requests.get, None), wait_for_ready=True)
     for _ in range(ROUNDS):
         started = time.perf_counter()
-        call(bytes(40), wait_for_ready=True)
+        if how == "stream":
+            requests.put(bytes(40))
+            next(replies)
+        else:
+            call(bytes(40), wait_for_ready=True)
         times.append(time.perf_counter() - started)
     print(1000 * sorted(times)[ROUNDS // 2], flush=True)
 
 
 if __name__ == "__main__":
-    asyncio.run(serve(int(sys.argv[2]))) if sys.argv[1] == "server" else meet(sys.argv[2])
+    asyncio.run(serve(int(sys.argv[2]))) if sys.argv[1] == "server" else meet(*sys.argv[1:])

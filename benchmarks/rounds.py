@@ -2,8 +2,10 @@
 report to the next, so it includes the pulls and the sampling."""
 
 import sys
+import threading
 import time
-from contextlib import ExitStack, closing
+import urllib.request
+from contextlib import ExitStack, closing, suppress
 
 import numpy as np
 
@@ -20,22 +22,22 @@ class TimedWorker(brigand.Worker):
         return super()._exchange(connection, report)
 
 
-SENT = []
+SENT, NAMES = [], []
 
 
-def bare_ms(agents):
+def bare_ms(agents, how):
     with ExitStack() as stack:
         port = stack.enter_context(process([*BARE, "server", agents])).stdout.readline().strip()
-        clients = [stack.enter_context(process([*BARE, "client", port])) for _ in range(agents)]
+        clients = [stack.enter_context(process([*BARE, how, port])) for _ in range(agents)]
         return float(np.median([float(client.stdout.readline()) for client in clients]))
 
 
-def round_ms(url, agents, experiments=5, meanwhile=None):
-    """The median max-sample round and its `latency_ms`. Equal arms keep every agent in such rounds to the end."""
-    times, latencies = [], []
+def round_ms(url, agents, experiments=8):
+    """The median max-sample round. Equal arms keep every agent in such rounds to the end."""
+    times = []
     with brigand.Client(url) as client, closing(LocalCrew(agents - 1)) as crew:
         for _ in range(experiments):
-            name = f"rounds-{time.time_ns()}"
+            NAMES.append(name := f"rounds-{len(NAMES)}")
             client.create(name, arms={f"arm-{n}": 0.5 for n in range(10 * agents)}, agents=agents, horizon=10**12)
             crew.assign(brigand.Worker(name, url))
             SENT.clear()
@@ -43,17 +45,38 @@ def round_ms(url, agents, experiments=5, meanwhile=None):
             rows = client.wait(name, details=True).round_table
             sampled = [number for number, row in enumerate(rows[:-1]) if row["kind"] == "max-sample"]
             times += [1000 * (SENT[number + 1] - SENT[number]) for number in sampled]
-            latencies += [rows[number]["latency_ms_p50"] for number in sampled]
-    return float(np.median(times)), float(np.median(latencies))
+    return float(np.median(times))
 
 
 def rows(url):
     for agents in (8, 32, 64):
-        (ours, latency), floor = round_ms(url, agents, experiments=15), bare_ms(agents)
-        yield agents, ours, latency, floor, f"**{ours / floor:.2f}×**"
+        # The machine's speed wanders, so the three take turns.
+        turns = [(round_ms(url, agents), bare_ms(agents, "call"), bare_ms(agents, "stream")) for _ in range(3)]
+        ours, *floors = np.median(turns, axis=0).tolist()
+        yield agents, ours, *floors, *(f"{ours / floor:.2f}×" for floor in floors)
+
+
+def watching(page_url, done):
+    """Asks for the running experiment's page as an open tab does, but four times as often."""
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    while not done.wait(0.5):
+        with suppress(urllib.error.HTTPError):
+            direct.open(f"{page_url}experiment?name={NAMES[-1]}").read()
+
+
+def page_rows(data):
+    url, page_url, turns = str(data / "agent.url"), (data / "page.url").read_text().strip(), []
+    for _ in range(7):
+        unwatched, done = round_ms(url, 8, experiments=40), threading.Event()
+        threading.Thread(target=watching, args=(page_url, done)).start()
+        turns.append((unwatched, round_ms(url, 8, experiments=40)))
+        done.set()
+    unwatched, watched = np.median(turns, axis=0).tolist()
+    yield unwatched, watched, f"{watched / unwatched:.2f}×"
 
 
 def figures():
     with brigand_server() as (data, _):
-        header = ["Agents", "brigand", "Its `latency_ms`", "Bare barrier", "Ratio"]
+        header = ["Agents", "brigand", "Bare barrier", "Bare, on a stream", "÷ barrier", "÷ stream"]
         table("ms for a stage-2 round", header, rows(str(data / "agent.url")))
+        table("ms for a round of 8 agents, with a live page open", ["Closed", "Open", "Ratio"], page_rows(data))

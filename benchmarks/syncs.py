@@ -41,12 +41,26 @@ async def rate(server, agents):
     return calls / (time.perf_counter() - until + SECONDS), 1e6 * (cpu_s(server) - used) / calls
 
 
-async def empty_handler():
+def empty_call(link):
+    call = link.unary_unary("/bare/empty")
+    return lambda: call(bytes(300), wait_for_ready=True)
+
+
+def empty_turn(link):
+    stream = link.stream_stream("/bare/empty-stream")(wait_for_ready=True)
+
+    async def turn():
+        await stream.write(bytes(300))
+        await stream.read()
+
+    return turn
+
+
+async def empty_handler(agent):
     with process([*BARE, "server", 1]) as server:
         address = f"127.0.0.1:{server.stdout.readline().strip()}"
         links = [grpc.aio.insecure_channel(address, channels.CLIENT_OPTIONS) for _ in range(AGENTS)]
-        calls = [link.unary_unary("/bare/empty") for link in links]
-        measured = await rate(server, [lambda call=call: call(bytes(300), wait_for_ready=True) for call in calls])
+        measured = await rate(server, list(map(agent, links)))
         await asyncio.gather(*(link.close() for link in links))
         return measured
 
@@ -58,11 +72,12 @@ async def syncing_agent(link, metadata, names):
     delta = Delta(experiment=known.experiment, agent=known.agent)
     rows = np.repeat([40.0, 40, 10, 7.5], 5)
     delta.buckets.add(tick=int(time.time() // TICK_S), arms=arm_keys(names[:5]).tobytes(), table=rows.tobytes())
-    call = link.unary_unary(methods.SYNC.path, Delta.SerializeToString, View.FromString)
+    stream = link.stream_stream(methods.SYNC.path, Delta.SerializeToString, View.FromString)(metadata=metadata)
 
     async def sync():
         delta.number += 1
-        view = await call(delta, metadata=metadata)
+        await stream.write(delta)
+        view = await stream.read()
         delta.terms_revision, delta.evidence_revision = view.terms_revision, view.evidence_revision
 
     return sync
@@ -80,12 +95,12 @@ async def real_handler(arms):
 
 
 async def rows():
-    floor, floor_cpu = await empty_handler()
+    floors = [(await empty_handler(agent))[0] for agent in (empty_call, empty_turn)]
     measured = [(arms, *await real_handler(arms)) for arms in (10, 1000)]
-    return [(arms, ours, cpu, floor, floor_cpu, f"**{ours / floor:.2f}×**") for arms, ours, cpu in measured]
+    return [(arms, ours, cpu, *floors, *(f"{ours / floor:.2f}×" for floor in floors)) for arms, ours, cpu in measured]
 
 
 def figures():
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-    header = ["Arms", "brigand", "Server's CPU µs each", "Empty handler", "Its CPU µs each", "Ratio"]
+    header = ["Arms", "brigand", "Server's CPU µs each", "Empty handler", "Empty, on a stream", "÷ handler", "÷ stream"]
     table("Syncs a second, 1,000 agents", header, asyncio.run(rows()))

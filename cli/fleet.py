@@ -63,9 +63,8 @@ def serve_until_signalled(server: "brigand.Server") -> None:
     for ending in (signal.SIGTERM, signal.SIGINT):
         signal.signal(ending, lambda *_: signalled.set())
     with server:
-        print(
-            f"Serving at {server.address}. Join URLs: {Path(server.data, 'agent.url')}, {Path(server.data, 'admin.url')}"
-        )
+        data = Path(server.data)
+        print(f"Serving at {server.address}. Join URLs: {data / 'agent.url'}, {data / 'admin.url'}")
         if server.page_url:
             print(pages_line(server))
         while not signalled.wait(0.2):

@@ -1,10 +1,12 @@
 """A client's connection to one server: opened on first use, and opened anew after a failure."""
 
 import logging
+import queue
 import random
 import threading
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, TypeVar
 
 import grpc
@@ -20,15 +22,54 @@ Outcome = TypeVar("Outcome")
 LONGEST_RETRY_PAUSE_S = 1.0
 
 
+class _Conversation:
+    """A stream that is used as if each request were a call. It ends when its channel closes."""
+
+    def __init__(self, open_stream: Callable[[Iterator[Any]], Iterator[Any]]) -> None:
+        self._requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._replies = open_stream(iter(self._requests.get, None))
+
+    def __call__(self, request: Any) -> Any:
+        self._requests.put(request)
+        return next(self._replies)
+
+    def end(self) -> None:
+        self._requests.put(None)
+
+
 class _Channel:
     def __init__(self, url: JoinUrl) -> None:
-        self.url, self.metadata = url, refusals.metadata_for(url)
-        self.grpc = channels.open_channel(url)
-        self.callables: dict[Method[Any, Any], Any] = {}
+        self.url, self._grpc = url, channels.open_channel(url)
+        self._callers: dict[Method[Any, Any], Callable[[Any], Any]] = {}
+
+    def bound(self, kind: str, method: Method[Any, Any]) -> Callable[[Any], Any]:
+        call = getattr(self._grpc, kind)(method.path, method.request.SerializeToString, method.reply.FromString)
+        return partial(call, timeout=method.deadline_s, metadata=refusals.metadata_for(self.url))
+
+    def caller(self, method: Method[Any, Any]) -> Callable[[Any], Any]:
+        if method not in self._callers:
+            self._callers[method] = (
+                _Conversation(self.bound("stream_stream", method))
+                if method.conversation
+                else self.bound("unary_unary", method)
+            )
+        return self._callers[method]
+
+    def forget(self, method: Method[Any, Any]) -> None:
+        if isinstance(caller := self._callers.pop(method, None), _Conversation):
+            caller.end()
+
+    def close(self) -> None:
+        self._grpc.close()
+        for method in list(self._callers):
+            self.forget(method)
 
 
 class Connection:
-    """Safe from many threads. A URL file is read again at each reconnection, so a replaced secret is picked up."""
+    """Safe from many threads, of which one may hold a conversation.
+
+    A URL file is read again at each reconnection, so a replaced secret is picked up.
+    """
 
     def __init__(self, server: ServerUrl) -> None:
         self._server = server
@@ -38,20 +79,16 @@ class Connection:
     def call(self, method: Method[Request, Reply], request: Request) -> Reply:
         channel = self._open()
         try:
-            if method not in channel.callables:
-                channel.callables[method] = channel.grpc.unary_unary(
-                    method.path, method.request.SerializeToString, method.reply.FromString
-                )
-            reply: Reply = channel.callables[method](request, timeout=method.deadline_s, metadata=channel.metadata)
+            reply: Reply = channel.caller(method)(request)
         except (grpc.RpcError, ValueError) as failure:
+            channel.forget(method)
             raise self._failed(channel, failure) from None
         return reply
 
     def stream(self, method: Method[Request, Reply], request: Request) -> Iterator[Reply]:
         channel = self._open()
         try:
-            call = channel.grpc.unary_stream(method.path, method.request.SerializeToString, method.reply.FromString)
-            yield from call(request, timeout=method.deadline_s, metadata=channel.metadata)
+            yield from channel.bound("unary_stream", method)(request)
         except (grpc.RpcError, ValueError) as failure:
             raise self._failed(channel, failure) from None
 
@@ -69,7 +106,7 @@ class Connection:
     def _drop(self, channel: _Channel) -> None:
         if self._channel is channel:
             self._channel = None
-        channel.grpc.close()
+        channel.close()
 
     def _failed(self, channel: _Channel, failure: Exception) -> BrigandError:
         if not isinstance(failure, grpc.RpcError):

@@ -22,6 +22,8 @@ class Method(Generic[Request, Reply]):
     reply: type[Reply]
     admin_only: bool = False
     deadline_s: float = 60.0
+    # Its requests and replies take turns on a stream that stays open.
+    conversation: bool = False
 
     @property
     def path(self) -> str:
@@ -30,10 +32,10 @@ class Method(Generic[Request, Reply]):
 
 JOIN = Method("Rounds/Join", rounds.JoinRequest, rounds.Welcome)
 ATTEND = Method("Rounds/Attend", rounds.Seat, rounds.Notice, deadline_s=86_400)
-EXCHANGE = Method("Rounds/Exchange", rounds.Report, rounds.Directive, deadline_s=86_400)
+EXCHANGE = Method("Rounds/Exchange", rounds.Report, rounds.Directive, deadline_s=86_400, conversation=True)
 
 REGISTER = Method("Live/Register", live.RegisterRequest, live.Registration)
-SYNC = Method("Live/Sync", live.Delta, live.View)
+SYNC = Method("Live/Sync", live.Delta, live.View, deadline_s=86_400, conversation=True)
 REDEEM = Method("Live/Redeem", live.Claims, Empty)
 LEAVE = Method("Live/Leave", live.Delta, Empty, deadline_s=2)
 

@@ -3,8 +3,8 @@
 import itertools
 import tempfile
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
-from typing import Any, Protocol
+from contextlib import ExitStack, closing, contextmanager
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
@@ -19,13 +19,15 @@ from brigand.lab.crew import Crew
 from brigand.lab.home import home
 from brigand.lab.sites import site_for
 from brigand.proto.experiment_pb2 import Definition
-from brigand.server.serving import Server
+
+if TYPE_CHECKING:
+    from brigand.server.serving import Server
 
 
 class Observer(Protocol):
     """Told how a run is going."""
 
-    def serving(self, server: Server) -> None: ...
+    def serving(self, server: "Server") -> None: ...
 
     def starting(self, definition: Definition, number: int, of: int) -> None: ...
 
@@ -45,21 +47,24 @@ def run(spec: SpecFile = None, *, observer: Observer | None = None, **options: A
         raise InputError(f"{baseline} is a baseline, which only `brigand simulate` plays")
     series, runs = [sweep.definitions(chosen, tables) for chosen in specs], specs[0].runs or 1
     results = []
-    with (
-        site_for(specs[0]) as site,
-        _local_server(site.host, observer, specs[0].family) as server,
-        Client(server.admin_url) as client,
-    ):
-        launcher = _Launcher(server, client, observer, len(specs) * runs * len(tables))
+    with ExitStack() as stack:
+        site, launcher = stack.enter_context(site_for(specs[0])), None
         for chosen, tasks in zip(specs, series, strict=True):
             with closing(site.crew(tasks[0].settings.agents)) as crew:
+                # The server is loaded and started only now, while the first agents load.
+                if launcher is None:
+                    server = stack.enter_context(_local_server(site.host, observer, chosen.family))
+                    client = stack.enter_context(Client(server.admin_url))
+                    launcher = _Launcher(server, client, observer, len(specs) * runs * len(tables))
                 played = [launcher.play_series(crew, chosen, sweep.seeded(tasks, number)) for number in range(runs)]
             results.append(sweep.over_runs(played) if listed or runs > 1 else played[0])
     return results if listed else results[0]
 
 
 @contextmanager
-def _local_server(host: str, observer: Observer | None, family: str | None) -> Iterator[Server]:
+def _local_server(host: str, observer: Observer | None, family: str | None) -> Iterator["Server"]:
+    from brigand.server.serving import Server
+
     # Without an observer, nobody would learn the pages' address.
     priors, pages = home() if family else None, "127.0.0.1:0" if observer else False
     with (
@@ -70,7 +75,7 @@ def _local_server(host: str, observer: Observer | None, family: str | None) -> I
 
 
 class _Launcher:
-    def __init__(self, server: Server, client: Client, observer: Observer | None, experiments: int) -> None:
+    def __init__(self, server: "Server", client: Client, observer: Observer | None, experiments: int) -> None:
         self._client, self._observer, self._experiments = client, observer, experiments
         self._agent_url = server.agent_url
         self._numbers = itertools.count(1)

@@ -3,7 +3,7 @@
 isort:skip_file
 Live traffic: agents decide on their own and share counts, with no rounds. See rounds.proto for metadata and errors.
 
-An agent calls Register, then Sync about once a second, and Leave when it has nothing more to send.
+An agent calls Register, sends a Delta on Sync about once a second, and Leave when it has nothing more to send.
 An arm's key is the 8-byte BLAKE2b hash of its UTF-8 name, read as a little-endian number.
 Times are seconds since 1970 on the server's clock.
 """

@@ -8,7 +8,7 @@ join URL, and may carry `brigand-protocol: 1`. Every call can be repeated with t
 before the state behind it is on disk. Repeat a call that fails with UNAVAILABLE or DEADLINE_EXCEEDED; after
 ABORTED, join afresh; any other failure is final.
 
-An agent calls Join, keeps Attend open, does the burn-in if the Welcome has one, and then calls Exchange in a loop:
+An agent calls Join, keeps Attend open, does the burn-in if the Welcome has one, and then opens Exchange:
 it sends a Report, and does what the Directive says, until that is DONE.
 """
 

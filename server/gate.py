@@ -25,7 +25,9 @@ REFLECTION_PATHS = frozenset(f"/grpc.reflection.{v}.ServerReflection/ServerRefle
 class Gate(grpc.aio.ServerInterceptor):
     def __init__(self, identity: Identity, handlers: Mapping[Method[Any, Any], Callable[[Any], Any]]) -> None:
         self._identity = identity
-        self._routes = {method.path: (method, _handler(method, answer)) for method, answer in handlers.items()}
+        self._routes = {
+            method.path: (method, _handler(method, answer, identity)) for method, answer in handlers.items()
+        }
 
     async def intercept_service(
         self, continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]], details: grpc.HandlerCallDetails
@@ -59,7 +61,7 @@ def _refusal(status: grpc.StatusCode, why: str) -> Any:
     return grpc.stream_stream_rpc_method_handler(refuse)
 
 
-def _handler(method: Method[Any, Any], answer: Callable[[Any], Any]) -> Any:
+def _handler(method: Method[Any, Any], answer: Callable[[Any], Any], identity: Identity) -> Any:
     async def unary(request: bytes, context: Any) -> Any:
         try:
             return await answer(method.request.FromString(request))
@@ -74,6 +76,15 @@ def _handler(method: Method[Any, Any], answer: Callable[[Any], Any]) -> Any:
         except Exception as error:
             await _abort(context, method, error)
 
+    async def conversing(_: Any, context: Any) -> None:
+        admitted_under = identity.admin_secret
+        while (request := await context.read()) is not grpc.aio.EOF:
+            if identity.admin_secret != admitted_under:
+                await context.abort(grpc.StatusCode.UNAVAILABLE, "the secrets have been replaced")
+            await context.write(await unary(request, context))
+
+    if method.conversation:
+        return grpc.stream_stream_rpc_method_handler(conversing, None, method.reply.SerializeToString)
     if inspect.isasyncgenfunction(answer):
         return grpc.unary_stream_rpc_method_handler(streaming, None, method.reply.SerializeToString)
     return grpc.unary_unary_rpc_method_handler(unary, None, method.reply.SerializeToString)

@@ -70,6 +70,9 @@ def test_health_is_open_and_all_else_is_denied_without_a_secret_or_a_rule(server
         for method in vars(methods).values():
             if isinstance(method, methods.Method):
                 assert status_of(method.path, ())[0] == grpc.StatusCode.UNAUTHENTICATED
+        for version in ("v1", "v1alpha"):
+            reflection = f"/grpc.reflection.{version}.ServerReflection/ServerReflectionInfo"
+            assert status_of(reflection, ())[0] == grpc.StatusCode.UNAUTHENTICATED
         assert status_of("/brigand.v1.Admin/Other", refusals.metadata_for(url))[0] == grpc.StatusCode.PERMISSION_DENIED
         newer = (refusals.metadata_for(url)[0], (refusals.PROTOCOL_HEADER, "2"))
         assert "speaks protocol 2 and the server 1" in status_of(methods.LIST.path, newer)[1]

@@ -22,7 +22,7 @@ def test_the_demo_shows_each_stage():
     assert int(kept[2]) < 40
     assert "reallocation" in done.stderr
     assert done.stderr.count("max-sample") >= 5
-    assert "The best arm is arm-24: mean 0.90" in done.stdout
+    assert float(done.stdout.removeprefix("The best arm is arm-24: mean ").split()[0]) == pytest.approx(0.9, abs=0.003)
     for figure in ("regret", "rounds", "messages", "bytes", "latency", "waiting"):
         assert figure in done.stdout
 
