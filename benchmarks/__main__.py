@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import resource
 from pathlib import Path
 
 SPEED = ["decisions", "rounds", "syncs", "startup", "simulation", "scaling"]
@@ -9,9 +10,10 @@ STATISTICS = ["regret", "search", "traffic", "families"]
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m benchmarks")
-    parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(SPEED + STATISTICS)}")
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(SPEED + STATISTICS)}, idle")
     parser.add_argument("--scenarios", type=Path, metavar="FOLDER", help="arms tables for the parts on regret")
     arguments = parser.parse_args()
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     for part in arguments.parts or SPEED + (STATISTICS if arguments.scenarios else []):
         figures = importlib.import_module(f"benchmarks.{part}").figures
         figures(arguments.scenarios) if part in STATISTICS else figures()

@@ -36,6 +36,17 @@ def seconds(work):
     return time.perf_counter() - started
 
 
+def peak_mb(command):
+    # A process inherits its parent's peak, so a small one stands in between.
+    measure = (
+        "import os, sys; _, status, used = os.wait4(os.spawnv(os.P_NOWAIT, sys.argv[1], sys.argv[1:]), 0);"
+        "print(used.ru_maxrss); sys.exit(bool(status))"
+    )
+    done = subprocess.run([sys.executable, "-c", measure, *command], capture_output=True, text=True)
+    assert not done.returncode, done.stderr
+    return int(done.stdout.split()[-1]) / 1024
+
+
 @contextmanager
 def process(command, **options):
     started = subprocess.Popen(list(map(str, command)), stdout=subprocess.PIPE, text=True, **options)

@@ -1,12 +1,11 @@
 """What a command costs before it does any work."""
 
-import os
 import subprocess
 import sys
 from statistics import median
 
 import brigand
-from benchmarks.harness import BRIGAND, brigand_server, seconds, table
+from benchmarks.harness import BRIGAND, brigand_server, peak_mb, seconds, table
 
 DEMO_PROCESSES = 5
 LIVE_AGENT = """
@@ -26,15 +25,6 @@ def timed(*commands):
         assert {started.wait() for started in processes} == {0}
 
     return median(seconds(together) for _ in range(7))
-
-
-def peak_mb(command):
-    # A process inherits its parent's peak, so a small one stands in between.
-    measure = "import os, sys; print(os.wait4(os.spawnv(os.P_NOWAIT, sys.argv[1], sys.argv[1:]), 0)[2].ru_maxrss)"
-    printed = subprocess.check_output(
-        [sys.executable, "-c", measure, *map(os.fspath, command)], stderr=subprocess.DEVNULL
-    )
-    return int(printed.split()[-1]) / 1024
 
 
 def rows():

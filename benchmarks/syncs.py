@@ -2,7 +2,6 @@
 
 import asyncio
 import itertools
-import resource
 import time
 from pathlib import Path
 
@@ -101,6 +100,5 @@ async def rows():
 
 
 def figures():
-    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     header = ["Arms", "brigand", "Server's CPU µs each", "Empty handler", "Empty, on a stream", "÷ handler", "÷ stream"]
     table("Syncs a second, 1,000 agents", header, asyncio.run(rows()))

@@ -203,7 +203,8 @@ def _read_tasks(sheet: _Sheet) -> dict[str | None, dict[str, int]]:
     """Loads the sheet. For each task, the row of each of its arms."""
     tasks: dict[str | None, dict[str, int]] = defaultdict(dict)
     for row in sheet.load():
-        arms = tasks[_name(sheet, row, "task", MAX_NAME_CHARS) if "task" in sheet.known else None]
+        # Rows of one task are typed one by one, so a doubled or no-break space must not start another.
+        arms = tasks[" ".join(_name(sheet, row, "task", MAX_NAME_CHARS).split()) if "task" in sheet.known else None]
         arm = _name(sheet, row, "arm", MAX_ARM_NAME_CHARS)
         if arm in arms:
             raise sheet.cell_error(row, "arm", f"is already on line {sheet.lines[arms[arm]]}; rename or delete one")

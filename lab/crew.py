@@ -2,10 +2,11 @@
 
 import os
 import pickle
+import selectors
 import signal
 import subprocess
 import sys
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Protocol
 
 import cloudpickle
@@ -28,21 +29,23 @@ class Crew(Protocol):
 
 class LocalCrew:
     def __init__(self, agents: int) -> None:
-        # An agent's arrays are small, and a pool of threads for them only slows its start.
-        environment = {"OPENBLAS_NUM_THREADS": "1"} | dict(os.environ)
-        command = [sys.executable, "-P", "-m", "brigand.agent"]
-        self._processes: list[subprocess.Popen[bytes]] = []
+        self._orders: list[int] = []
         self._last_error: BrigandError | None = None
-        try:
-            for _ in range(agents):
-                # In a session of its own, Ctrl-C reaches only the launcher, which then ends the whole group.
-                pipe = subprocess.PIPE
-                process = subprocess.Popen(command, stdin=pipe, stdout=pipe, env=environment, start_new_session=True)
-                self._processes.append(process)
-            self._send([os.path.abspath(entry) for entry in sys.path])  # noqa: PTH100 - "" must become the folder.
-        except OSError as error:
-            self.close()
-            raise InputError(f"cannot start {agents} agent processes here: {error.strerror}") from None
+        with ExitStack() as ours, ExitStack() as theirs:
+            try:
+                readers = []
+                for _ in range(agents):
+                    reader, writer = os.pipe()
+                    theirs.callback(os.close, reader)
+                    ours.callback(os.close, writer)
+                    readers.append(reader)
+                    self._orders.append(writer)
+                self._process = ours.enter_context(_start(readers))
+            except OSError as error:
+                raise InputError(f"cannot start {agents} agent processes here: {error.strerror}") from None
+            ours.callback(self._kill)
+            self._resources = ours.pop_all()
+        self._send([os.path.abspath(entry) for entry in sys.path])  # noqa: PTH100 - "" must become the folder.
 
     def assign(self, worker: Worker) -> None:
         try:
@@ -54,36 +57,39 @@ class LocalCrew:
 
     def _send(self, order: object) -> None:
         pickled = pickle.dumps(order)
-        for process in self._processes:
-            assert process.stdin
-            with suppress(BrokenPipeError):
-                process.stdin.write(pickled)
-                process.stdin.flush()
+        for pipe in self._orders:
+            with suppress(BrokenPipeError), open(pipe, "wb", closefd=False) as writer:
+                writer.write(pickled)
 
     def check(self) -> None:
-        for process in [process for process in self._processes if process.poll() is not None]:
-            self._processes.remove(process)
-            said = _end(process)
-            ended = ExperimentError(f"the agents died; the last with status {process.returncode}")
-            self._last_error = pickle.loads(said) if said else ended
-            if isinstance(self._last_error, InputError):
-                raise self._last_error
-        if self._last_error and not self._processes:
-            raise self._last_error
+        status, errors = self._process.poll(), self._process.stdout
+        assert errors
+        with suppress(EOFError), selectors.DefaultSelector() as pending:
+            pending.register(errors, selectors.EVENT_READ)
+            while pending.select(0):
+                self._last_error = pickle.load(errors)
+                if isinstance(self._last_error, InputError):
+                    raise self._last_error
+        if status is not None:
+            raise self._last_error or ExperimentError(f"the agents died; the last with status {status}")
 
     def close(self) -> None:
-        for process in self._processes:
-            _kill(process)
-        for process in self._processes:
-            _end(process)
+        self._resources.close()
+
+    def _kill(self) -> None:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._process.pid, signal.SIGKILL)
 
 
-def _kill(process: subprocess.Popen[bytes]) -> None:
-    with suppress(ProcessLookupError, PermissionError):
-        os.killpg(process.pid, signal.SIGKILL)
-
-
-def _end(process: subprocess.Popen[bytes]) -> bytes:
-    """Returns what it wrote."""
-    _kill(process)
-    return process.communicate()[0]
+def _start(pipes: list[int]) -> subprocess.Popen[bytes]:
+    return subprocess.Popen(
+        [sys.executable, "-P", "-m", "brigand.agent", *map(str, pipes)],
+        bufsize=0,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        pass_fds=pipes,
+        # The agents already share the cores, and a process with a pool of threads is not safe to fork.
+        env=dict(os.environ, OPENBLAS_NUM_THREADS="1"),
+        # In a session of their own, Ctrl-C reaches only the launcher, which then ends them all.
+        start_new_session=True,
+    )

@@ -3,6 +3,8 @@
 import asyncio
 import itertools
 import math
+import os
+import random
 import threading
 import time
 from pathlib import Path
@@ -181,3 +183,18 @@ def test_stop_ends_all_calls(server, options):
         worker.join()
     assert result.state == "stopped"
     assert 28 <= sum(result.pulls.values()) < len(calls) <= 32
+
+
+def test_a_function_that_kills_its_process_ends_the_run():
+    with pytest.raises(brigand.BrigandError, match="the agents died; the last with status 7"):
+        brigand.run(arms=["a", "b"], reward_fn=lambda arm: os._exit(7), agents=2)
+
+
+def test_agents_do_not_share_a_random_stream():
+    def draw(arm):
+        with Path("draws").open("a") as log:
+            log.write(f"{random.random()}\n{np.random.random()}\n")  # noqa: NPY002 - as users do.
+        return 1
+
+    brigand.run(arms=["a"], reward_fn=draw, agents=3, budget=9)
+    assert len(set(Path("draws").read_text().split())) == 18
