@@ -14,6 +14,7 @@ lint: $(VENV)/.test $(VENV)/.ray $(VENV)/.lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/mypy deploy/compose.py deploy/health.py
 	$(BIN)/lint-imports --no-cache
 
 # SCENARIOS=FOLDER adds the regret tables for the arms tables in that folder.

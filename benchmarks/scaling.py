@@ -1,18 +1,25 @@
 """Ten times the arms, agents, tasks and experiments, through each command and page: the ratios of time and memory."""
 
+import asyncio
 import os
 import tempfile
-import threading
 import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
+import grpc
 import numpy as np
 
 import brigand
 from benchmarks.harness import BRIGAND, brigand_server, peak_mb, seconds, table
+from brigand.agent.policies import make_policy
+from brigand.agent.sources import SimulatedSource
+from brigand.common import channels, methods, refusals
+from brigand.common.urls import resolve
+from brigand.proto.rounds_pb2 import Directive, JoinRequest, Seat
 
 
 def command(*words):
@@ -65,6 +72,31 @@ def by_arms(folder, arms):
         yield "`delete`", command("delete", "x", *at)
 
 
+async def play_fleet(url, agents):
+    """Real policies, each on a connection of its own. Two cores cannot hold so many processes."""
+    credentials, options = channels.channel_arguments(url)
+    connecting = asyncio.Semaphore(50)
+
+    async def play(number):
+        def bound(kind, method):
+            call = getattr(link, kind)(method.path, method.request.SerializeToString, method.reply.FromString)
+            return partial(call, metadata=refusals.metadata_for(url))
+
+        async with grpc.aio.secure_channel(url.address, credentials, options) as link:
+            async with connecting:
+                welcome = await bound("unary_unary", methods.JOIN)(JoinRequest(experiment="x", request=number + 1))
+                seat = Seat(experiment=welcome.definition.uid, member=welcome.member)
+                await (attendance := bound("unary_stream", methods.ATTEND)(seat)).read()
+            policy = make_policy(welcome, SimulatedSource(welcome.definition, welcome.rank))
+            exchange = bound("stream_stream", methods.EXCHANGE)()
+            await exchange.write(policy.open())
+            while (directive := await exchange.read()).task != Directive.DONE:
+                await exchange.write(policy.follow(directive))
+            attendance.cancel()
+
+    await asyncio.gather(*map(play, range(agents)))
+
+
 def by_agents(folder, agents):
     yield "`simulate`", command("simulate", "--agents", agents, "--runs", 1, "--seed", 1)
     yield "`simulate`, pooled", command("simulate", "--agents", agents, "--runs", 1, "--algorithm", "pooled")
@@ -73,11 +105,10 @@ def by_agents(folder, agents):
         client.create("x", agents=agents, seed=1)
 
         def play():
-            for _ in range(agents):
-                threading.Thread(target=brigand.Worker("x", data / "agent.url").run, daemon=True).start()
+            asyncio.run(play_fleet(resolve(data / "agent.url"), agents))
             assert sum(client.wait("x").pulls.values()) == agents * 100_000
 
-        yield "the server, for agents as threads", (seconds(play), server_mb(server))
+        yield "the server, for agents on one event loop", (seconds(play), server_mb(server))
         yield "`report`", command("report", "x", "--out", folder, "--server", data / "admin.url")
         yield "its page", page(data, server, "experiment?name=x")
 
