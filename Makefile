@@ -21,7 +21,7 @@ lint: $(VENV)/.test $(VENV)/.ray $(VENV)/.lint
 bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks $(if $(SCENARIOS),--scenarios $(SCENARIOS))
 
-# Generated code demands a runtime as new as its generator, so the generator is the oldest that pyproject.toml allows.
+# Generated code demands a runtime as new as its generator, so the generator is no newer than pyproject.toml allows.
 proto: .venv-proto/bin/protoc-gen-mypy
 	PATH="$(CURDIR)/.venv-proto/bin:$$PATH" python -m grpc_tools.protoc -Isrc \
 		--python_out=src --mypy_out=quiet:src src/brigand/proto/*.proto

@@ -18,19 +18,21 @@ class Issuer:
         self._experiment, self._learner = experiment, learner
         self.token_keys = token_keys
         self._id, self._serials = secrets.randbits(64), itertools.count()
-        self._current = True
+        # Once it has a successor, the experiment's uid at that time.
+        self._final_uid: int | None = None
 
     def successor(self) -> "Issuer":
-        self._current = False
+        self._final_uid = self._learner.definition.uid
         return Issuer(self._experiment, self._learner, self.token_keys)
 
     def ticket(self, decision: "Decision", *, spent: bool) -> Ticket:
-        issuer, serial = self._id, next(self._serials)
-        if not self._current:
+        uid, issuer, serial = self._learner.definition.uid, self._id, next(self._serials)
+        if self._final_uid is not None:
+            uid = self._final_uid
             # A parent and its child would count on separately, but they agree on where the decision is in memory.
             issuer, serial = hash((issuer, id(decision), decision._decided)) % 2**64, 0
         arm = self._learner.keys.item(int(decision._cell) % SLOTS_PER_TICK)
-        return Ticket(self._experiment, spent, self._learner.definition.uid, issuer, serial, arm, decision._decided)
+        return Ticket(self._experiment, spent, uid, issuer, serial, arm, decision._decided)
 
 
 class Decision:

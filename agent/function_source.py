@@ -68,18 +68,20 @@ class FunctionSource(Source):
         self._calls = 0
         self._proven: set[int] = set()
         self._streaks: Counter[int] = Counter()
-        self._news = Report()
+        self._news, self._barren = Report(), False
         for _ in range(concurrency):
             self._start_worker()
 
     def pull(self, arms: Array, counts: Array) -> Evidence:
-        turns = deque(np.flatnonzero((counts > 0) & ~np.isin(arms, list(self.set_aside))).tolist())
+        turns, self.given_up = deque(np.flatnonzero(counts).tolist()), set()
         allowance = counts.sum() if self._settings.budget else np.inf
         with self._batch_ended:
             batch = self._batch = _Batch(arms.tolist(), counts.tolist(), turns, allowance)
             self._work_arrived.notify_all()
             while not self.stopped and (self._running or self._has_work):
                 self._batch_ended.wait(self._abandon_overdue())
+        if batch.rewards or self._news.failed_calls:
+            self._barren = not batch.rewards
         rewards, model = np.array(batch.rewards), self._model
         if self._trials and self._settings.reward == "bounded":
             rewards = np.where(self._rng.uniform(model.low, model.high, len(rewards)) < rewards, model.high, model.low)
@@ -87,7 +89,7 @@ class FunctionSource(Source):
 
     def annotate(self, report: Report) -> None:
         report.MergeFrom(self._news)
-        report.barren = bool(report.failed_calls) and not self._proven
+        report.barren = self._barren
         self._news = Report()
 
     def stop(self) -> None:
@@ -166,13 +168,15 @@ class FunctionSource(Source):
         batch = self._batch
         self._news.failed_calls += 1
         self._news.last_failure = cause
-        self._streaks[call.arm] += 1
-        if call.arm in self.set_aside:
+        if call.arm in self.given_up:
             return
+        self._streaks[call.arm] += 1
         if batch.wanted[call.slot]:
             batch.turns.remove(call.slot)
         if self._streaks[call.arm] > self._settings.retries * (PROVEN_RETRY_FACTOR if call.arm in self._proven else 1):
-            self.set_aside[call.arm] = self._news.set_aside[call.arm] = cause
+            self.given_up.add(call.arm)
+            self._news.given_up[call.arm] = cause
+            del self._streaks[call.arm]
         else:
             batch.wanted[call.slot] += 1
             batch.turns.appendleft(call.slot)

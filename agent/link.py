@@ -40,7 +40,7 @@ class Link:
         request: RegisterRequest,
         desk: Desk,
         lock: threading.RLock,
-        on_view: Callable[[View, Registration], None],
+        on_view: Callable[[View], None],
     ) -> None:
         assert desk.outbox
         self._connection, self._request = PlainConnection(server), request
@@ -160,7 +160,11 @@ class Link:
             self._register()
             return self._sync()
         except InputError:
+            # The next would be refused too if the terms have changed, as by a restore, so they are fetched.
             self._give_up_delta()
+            view = self._call(methods.SYNC, self._addressed(Delta()))
+            with self._lock:
+                self._take(view)
             raise
         with self._lock:
             self._outbox.in_flight = None
@@ -182,9 +186,8 @@ class Link:
             self._take(registration.view)
 
     def _take(self, view: View) -> None:
-        assert self._registration
         self.heard_at = time.monotonic()
-        self._on_view(view, self._registration)
+        self._on_view(view)
 
     def _addressed(self, delta: Delta) -> Delta:
         if registration := self._registration:

@@ -30,7 +30,7 @@ from brigand.common.spec import Terms as Options
 from brigand.common.spec import validated
 from brigand.common.urls import ServerUrl, resolve, token_key
 from brigand.proto.experiment_pb2 import Definition
-from brigand.proto.live_pb2 import RegisterRequest, Registration, Terms, View
+from brigand.proto.live_pb2 import RegisterRequest, Terms, View
 
 FIRST_CONTACT_S = 1.0
 CLOSING_FLUSH_S = 5.0
@@ -80,10 +80,12 @@ class Agent:
             check(definition)
         self._name, self._server = name, server
         self._seed_definition = Definition(name=name, arms=definition.arms, settings=options.given())
-        self._token_keys = [secrets.token_bytes(24)]
+        # Without a join URL it signs with a key of its own, which it gives to the server if one comes.
+        self._own_key = secrets.token_bytes(24)
+        self._token_keys = [self._own_key]
         if server is not None:
             with suppress(UnavailableError):
-                self._token_keys = [token_key(resolve(server).secret)]
+                self._token_keys, self._own_key = [token_key(resolve(server).secret)], b""
         # The server's clock less this machine's.
         self._clock_offset = 0.0
         self._closed = self._warned = self._only_successes = False
@@ -201,7 +203,7 @@ class Agent:
         if self._closed:
             return
         with self._lock:
-            self._closed, self._desk.expires = True, 0
+            self._closed = True
             self._issuer = self._issuer.successor()
         if link := self._link:
             try:
@@ -211,6 +213,7 @@ class Agent:
                     warnings.warn(f"{self._name}: {unsent} rewards were not sent: {error}", stacklevel=2)
             link.close()
             self._at_exit.cancel()
+        self._desk.expires = 0
         self._warn_of_misuse()
 
     def __enter__(self) -> Self:
@@ -230,16 +233,20 @@ class Agent:
             with self._lock:
                 if self._link is None:
                     request = RegisterRequest(seed=self._seed_definition, label=f"{socket.gethostname()}:{os.getpid()}")
+                    request.token_key = self._own_key
                     self._link = Link(self._server, request, self._desk, self._lock, self._take_view)
                     # Unlike atexit, this also runs in the children that multiprocessing forks.
                     self._at_exit = multiprocessing.util.Finalize(None, self.close, exitpriority=100)
         return self._link
 
-    def _take_view(self, view: View, registration: Registration) -> None:
+    def _take_view(self, view: View) -> None:
         # Small differences are the network's delay, not the clocks'.
         if abs(view.now - time() - self._clock_offset) > 1:
             self._clock_offset, self._desk.expires = view.now - time(), 0
-        self._token_keys[:] = dict.fromkeys([*registration.token_keys, *self._token_keys])
+        self._token_keys[:] = dict.fromkeys([*view.token_keys, *view.terms.token_keys, *self._token_keys])
+        if view.HasField("terms") and self._desk.learner.definition.uid not in (0, view.terms.definition.uid):
+            # The experiment has been deleted and created again, and decisions still open belong to the old one.
+            self._issuer = self._issuer.successor()
         self._only_successes = view.only_successes
         self._desk.take_view(view, time() + self._clock_offset)
         self._follow_terms()

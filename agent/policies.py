@@ -154,8 +154,8 @@ class EliminationPolicy(Policy):
             quota = steps * (np.arange(len(quota)) == self._referee.model.posterior(self._known).mean.argmax())
         batch = self._pull(self._held, quota.astype(np.int64))
         self._known, self._latest = self._known + batch, batch
-        if self._source.set_aside:
-            self._keep(~np.isin(self._held, list(self._source.set_aside)))
+        if self._source.given_up:
+            self._hold(~np.isin(self._held, list(self._source.given_up)))
         return bool(fits and len(self._held) and not self._source.stopped)
 
     def _sample(self, phase: int) -> Draw:
@@ -169,8 +169,11 @@ class EliminationPolicy(Policy):
     def _keep(self, survivors: Array) -> None:
         if not survivors.all():
             self._dropped += self._held[~survivors].tolist()
-            self._held, self._known = self._held[survivors], self._known[survivors]
-            self._trials, self._latest = self._trials[survivors], self._latest[survivors]
+            self._hold(survivors)
+
+    def _hold(self, kept: Array) -> None:
+        self._held, self._known = self._held[kept], self._known[kept]
+        self._trials, self._latest = self._trials[kept], self._latest[kept]
 
     def _take(self, deal: Deal) -> None:
         self._held, self._known = unpack_counts(deal.counts)

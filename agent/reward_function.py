@@ -9,6 +9,7 @@ from functools import cache
 from typing import Any
 
 from brigand.common.errors import InputError
+from brigand.common.plugins import one_line
 from brigand.proto.experiment_pb2 import Definition
 
 
@@ -54,7 +55,11 @@ def _accepts(signature: inspect.Signature, arguments: int) -> bool:
 
 
 async def _awaited(outcome: Awaitable[Any]) -> Any:
-    return await outcome
+    try:
+        return await outcome
+    except (SystemExit, KeyboardInterrupt) as error:
+        # These two would end the loop, and with it every other call.
+        raise RuntimeError(one_line(error)) from error
 
 
 _STARTING_LOOP = threading.Lock()

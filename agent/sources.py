@@ -16,8 +16,8 @@ class Source(ABC):
     real: bool
 
     def __init__(self) -> None:
-        # The arms given up for failing, with the cause.
-        self.set_aside: dict[int, str] = {}
+        # The arms whose retries ran out in the latest batch.
+        self.given_up: set[int] = set()
         self.stopped = False
 
     @abstractmethod

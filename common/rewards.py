@@ -132,7 +132,7 @@ class Gaussian(RewardModel):
         within = float(say @ (evidence.m2 / np.maximum(evidence.pulls - 1, 1)))
         # The spread between arms stands in until there are repeats, and keeps constant rewards from giving zero.
         between = float(means.var())
-        estimate = (within / say.sum() or 1e-12 * between) if say.sum() >= 2 else max(within, between)
+        estimate = (within or between) / say.sum() if say.sum() >= 2 else max(within, between)
         return float(max(estimate, (1e-13 * np.abs(means).max()) ** 2)) or 1e-100
 
     def levels(self, evidence: Evidence) -> Array:

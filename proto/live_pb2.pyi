@@ -24,7 +24,10 @@ class RegisterRequest(google.protobuf.message.Message):
 
     SEED_FIELD_NUMBER: builtins.int
     LABEL_FIELD_NUMBER: builtins.int
+    TOKEN_KEY_FIELD_NUMBER: builtins.int
     label: builtins.str
+    token_key: builtins.bytes
+    """The sender's own key, if it had to sign tokens before it had a join URL."""
     @property
     def seed(self) -> brigand.proto.experiment_pb2.Definition:
         """With arms, it creates the experiment if there is none. Settings that are given must not contradict the server's."""
@@ -34,9 +37,10 @@ class RegisterRequest(google.protobuf.message.Message):
         *,
         seed: brigand.proto.experiment_pb2.Definition | None = ...,
         label: builtins.str = ...,
+        token_key: builtins.bytes = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["seed", b"seed"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["label", b"label", "seed", b"seed"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["label", b"label", "seed", b"seed", "token_key", b"token_key"]) -> None: ...
 
 global___RegisterRequest = RegisterRequest
 
@@ -46,14 +50,9 @@ class Registration(google.protobuf.message.Message):
 
     EXPERIMENT_FIELD_NUMBER: builtins.int
     AGENT_FIELD_NUMBER: builtins.int
-    TOKEN_KEYS_FIELD_NUMBER: builtins.int
     VIEW_FIELD_NUMBER: builtins.int
     experiment: builtins.int
     agent: builtins.int
-    @property
-    def token_keys(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
-        """The key that signs tokens, then those that did before the server's secrets were replaced."""
-
     @property
     def view(self) -> global___View: ...
     def __init__(
@@ -61,11 +60,10 @@ class Registration(google.protobuf.message.Message):
         *,
         experiment: builtins.int = ...,
         agent: builtins.int = ...,
-        token_keys: collections.abc.Iterable[builtins.bytes] | None = ...,
         view: global___View | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["view", b"view"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["agent", b"agent", "experiment", b"experiment", "token_keys", b"token_keys", "view", b"view"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["agent", b"agent", "experiment", b"experiment", "view", b"view"]) -> None: ...
 
 global___Registration = Registration
 
@@ -162,6 +160,7 @@ class View(google.protobuf.message.Message):
     EVIDENCE_REVISION_FIELD_NUMBER: builtins.int
     EVIDENCE_FIELD_NUMBER: builtins.int
     ONLY_SUCCESSES_FIELD_NUMBER: builtins.int
+    TOKEN_KEYS_FIELD_NUMBER: builtins.int
     now: builtins.float
     terms_revision: builtins.int
     evidence_revision: builtins.int
@@ -173,6 +172,10 @@ class View(google.protobuf.message.Message):
     def terms(self) -> global___Terms:
         """Left out if the sender has this revision."""
 
+    @property
+    def token_keys(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
+        """The key that signs tokens, then those that did before the server's secrets were replaced."""
+
     def __init__(
         self,
         *,
@@ -182,9 +185,10 @@ class View(google.protobuf.message.Message):
         evidence_revision: builtins.int = ...,
         evidence: builtins.bytes = ...,
         only_successes: builtins.bool = ...,
+        token_keys: collections.abc.Iterable[builtins.bytes] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["terms", b"terms"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["evidence", b"evidence", "evidence_revision", b"evidence_revision", "now", b"now", "only_successes", b"only_successes", "terms", b"terms", "terms_revision", b"terms_revision"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["evidence", b"evidence", "evidence_revision", b"evidence_revision", "now", b"now", "only_successes", b"only_successes", "terms", b"terms", "terms_revision", b"terms_revision", "token_keys", b"token_keys"]) -> None: ...
 
 global___View = View
 
@@ -195,21 +199,27 @@ class Terms(google.protobuf.message.Message):
     DEFINITION_FIELD_NUMBER: builtins.int
     RETIRED_FIELD_NUMBER: builtins.int
     WINNER_FIELD_NUMBER: builtins.int
+    TOKEN_KEYS_FIELD_NUMBER: builtins.int
     winner: builtins.int
     """The experiment is stopped, and this arm gets all traffic."""
     @property
     def definition(self) -> brigand.proto.experiment_pb2.Definition: ...
     @property
     def retired(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    @property
+    def token_keys(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
+        """Agents' own keys, whose tokens are good too."""
+
     def __init__(
         self,
         *,
         definition: brigand.proto.experiment_pb2.Definition | None = ...,
         retired: collections.abc.Iterable[builtins.int] | None = ...,
         winner: builtins.int | None = ...,
+        token_keys: collections.abc.Iterable[builtins.bytes] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_winner", b"_winner", "definition", b"definition", "winner", b"winner"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_winner", b"_winner", "definition", b"definition", "retired", b"retired", "winner", b"winner"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_winner", b"_winner", "definition", b"definition", "retired", b"retired", "token_keys", b"token_keys", "winner", b"winner"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_winner", b"_winner"]) -> typing.Literal["winner"] | None: ...
 
 global___Terms = Terms

@@ -163,7 +163,7 @@ class Report(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     @typing.final
-    class SetAsideEntry(google.protobuf.message.Message):
+    class GivenUpEntry(google.protobuf.message.Message):
         DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
         KEY_FIELD_NUMBER: builtins.int
@@ -194,7 +194,7 @@ class Report(google.protobuf.message.Message):
     LATENCY_MS_FIELD_NUMBER: builtins.int
     REGRET_FIELD_NUMBER: builtins.int
     LAST_FAILURE_FIELD_NUMBER: builtins.int
-    SET_ASIDE_FIELD_NUMBER: builtins.int
+    GIVEN_UP_FIELD_NUMBER: builtins.int
     BARREN_FIELD_NUMBER: builtins.int
     experiment: builtins.int
     member: builtins.int
@@ -218,7 +218,7 @@ class Report(google.protobuf.message.Message):
     last_failure: builtins.str
     """Why the last failed call failed."""
     barren: builtins.bool
-    """No call has ever worked for this sender, so the fault may be its own rather than the arms'."""
+    """No call worked in the last batch that the sender played, so the fault may be the sender's own."""
     @property
     def counts(self) -> brigand.proto.experiment_pb2.Counts:
         """After anything else: all pulls not yet handed in, and the arms dropped since the last deal."""
@@ -230,8 +230,8 @@ class Report(google.protobuf.message.Message):
         """`paper-literal` only: the Bernoulli trials made since the last deal, one a phase, each as a pull."""
 
     @property
-    def set_aside(self) -> google.protobuf.internal.containers.ScalarMap[builtins.int, builtins.str]:
-        """Arms given up since the last Report, each with the cause."""
+    def given_up(self) -> google.protobuf.internal.containers.ScalarMap[builtins.int, builtins.str]:
+        """Arms whose retries ran out since the last Report, each with the cause. The sender holds them no more."""
 
     def __init__(
         self,
@@ -252,11 +252,11 @@ class Report(google.protobuf.message.Message):
         latency_ms: builtins.float | None = ...,
         regret: builtins.float | None = ...,
         last_failure: builtins.str = ...,
-        set_aside: collections.abc.Mapping[builtins.int, builtins.str] | None = ...,
+        given_up: collections.abc.Mapping[builtins.int, builtins.str] | None = ...,
         barren: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_latency_ms", b"_latency_ms", "_regret", b"_regret", "_sample", b"_sample", "counts", b"counts", "latency_ms", b"latency_ms", "regret", b"regret", "sample", b"sample", "trials", b"trials"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_latency_ms", b"_latency_ms", "_regret", b"_regret", "_sample", b"_sample", "arm", b"arm", "barren", b"barren", "clock", b"clock", "counts", b"counts", "dropped", b"dropped", "experiment", b"experiment", "failed_calls", b"failed_calls", "held", b"held", "last_failure", b"last_failure", "latency_ms", b"latency_ms", "member", b"member", "noise", b"noise", "phase", b"phase", "regret", b"regret", "round", b"round", "sample", b"sample", "set_aside", b"set_aside", "trials", b"trials"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_latency_ms", b"_latency_ms", "_regret", b"_regret", "_sample", b"_sample", "arm", b"arm", "barren", b"barren", "clock", b"clock", "counts", b"counts", "dropped", b"dropped", "experiment", b"experiment", "failed_calls", b"failed_calls", "given_up", b"given_up", "held", b"held", "last_failure", b"last_failure", "latency_ms", b"latency_ms", "member", b"member", "noise", b"noise", "phase", b"phase", "regret", b"regret", "round", b"round", "sample", b"sample", "trials", b"trials"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_latency_ms", b"_latency_ms"]) -> typing.Literal["latency_ms"] | None: ...
     @typing.overload

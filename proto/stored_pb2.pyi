@@ -177,11 +177,43 @@ class Field(google.protobuf.message.Message):
 global___Field = Field
 
 @typing.final
-class SetAside(google.protobuf.message.Message):
+class Failures(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     @typing.final
-    class CausesEntry(google.protobuf.message.Message):
+    class Complaint(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        @typing.final
+        class CausesEntry(google.protobuf.message.Message):
+            DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+            KEY_FIELD_NUMBER: builtins.int
+            VALUE_FIELD_NUMBER: builtins.int
+            key: builtins.int
+            value: builtins.str
+            def __init__(
+                self,
+                *,
+                key: builtins.int = ...,
+                value: builtins.str = ...,
+            ) -> None: ...
+            def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+        CAUSES_FIELD_NUMBER: builtins.int
+        @property
+        def causes(self) -> google.protobuf.internal.containers.ScalarMap[builtins.int, builtins.str]:
+            """By the rank of each member that has given the arm up since it last worked."""
+
+        def __init__(
+            self,
+            *,
+            causes: collections.abc.Mapping[builtins.int, builtins.str] | None = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["causes", b"causes"]) -> None: ...
+
+    @typing.final
+    class SetAsideEntry(google.protobuf.message.Message):
         DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
         KEY_FIELD_NUMBER: builtins.int
@@ -196,17 +228,41 @@ class SetAside(google.protobuf.message.Message):
         ) -> None: ...
         def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
-    CAUSES_FIELD_NUMBER: builtins.int
+    @typing.final
+    class ComplaintsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.int
+        @property
+        def value(self) -> global___Failures.Complaint: ...
+        def __init__(
+            self,
+            *,
+            key: builtins.int = ...,
+            value: global___Failures.Complaint | None = ...,
+        ) -> None: ...
+        def HasField(self, field_name: typing.Literal["value", b"value"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    SET_ASIDE_FIELD_NUMBER: builtins.int
+    COMPLAINTS_FIELD_NUMBER: builtins.int
     @property
-    def causes(self) -> google.protobuf.internal.containers.ScalarMap[builtins.int, builtins.str]: ...
+    def set_aside(self) -> google.protobuf.internal.containers.ScalarMap[builtins.int, builtins.str]:
+        """By arm."""
+
+    @property
+    def complaints(self) -> google.protobuf.internal.containers.MessageMap[builtins.int, global___Failures.Complaint]: ...
     def __init__(
         self,
         *,
-        causes: collections.abc.Mapping[builtins.int, builtins.str] | None = ...,
+        set_aside: collections.abc.Mapping[builtins.int, builtins.str] | None = ...,
+        complaints: collections.abc.Mapping[builtins.int, global___Failures.Complaint] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["causes", b"causes"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["complaints", b"complaints", "set_aside", b"set_aside"]) -> None: ...
 
-global___SetAside = SetAside
+global___Failures = Failures
 
 @typing.final
 class RoundRecord(google.protobuf.message.Message):
@@ -296,6 +352,7 @@ class LiveState(google.protobuf.message.Message):
     REFUSED_FIELD_NUMBER: builtins.int
     SYNCS_FIELD_NUMBER: builtins.int
     BYTES_FIELD_NUMBER: builtins.int
+    TOKEN_KEYS_FIELD_NUMBER: builtins.int
     winner: builtins.int
     syncs: builtins.int
     bytes: builtins.int
@@ -303,6 +360,10 @@ class LiveState(google.protobuf.message.Message):
     def retired(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     @property
     def refused(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]: ...
+    @property
+    def token_keys(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
+        """The latest RegisterRequest.token_key."""
+
     def __init__(
         self,
         *,
@@ -311,9 +372,10 @@ class LiveState(google.protobuf.message.Message):
         refused: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
         syncs: builtins.int = ...,
         bytes: builtins.int = ...,
+        token_keys: collections.abc.Iterable[builtins.bytes] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_winner", b"_winner", "winner", b"winner"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_winner", b"_winner", "bytes", b"bytes", "refused", b"refused", "retired", b"retired", "syncs", b"syncs", "winner", b"winner"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_winner", b"_winner", "bytes", b"bytes", "refused", b"refused", "retired", b"retired", "syncs", b"syncs", "token_keys", b"token_keys", "winner", b"winner"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_winner", b"_winner"]) -> typing.Literal["winner"] | None: ...
 
 global___LiveState = LiveState

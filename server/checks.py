@@ -21,7 +21,7 @@ def _check(coordinator: RoundsCoordinator, member: Member, report: Report) -> No
     run, arms = coordinator.run, len(coordinator.totals)
     task = run.current.task if report.round > member.joined_round else Directive.DONE
     _require(member.reply.clock <= report.clock <= coordinator.settings.horizon, "its clock is outside the horizon")
-    _require(max([report.arm, *report.dropped, *report.set_aside]) < arms, "it names an unknown arm")
+    _require(max([report.arm, *report.dropped, *report.given_up]) < arms, "it names an unknown arm")
     _require(report.held <= arms and report.phase <= 100, "it holds more arms, or is in a later phase, than can be")
     _require(len(set(report.dropped)) == len(report.dropped), "it drops an arm twice")
     _require(report.failed_calls < 2**40, "it has more failed calls than can be")

@@ -46,6 +46,10 @@ class EliminationCoordinator(RoundsCoordinator):
 
     def _decide(self, reports: dict[int, Report], record: RoundRecord, rng: np.random.Generator) -> None:
         task = self.run.current.task
+        for rank, report in reports.items():
+            if given_up := [arm for arm in report.given_up if self.holders[arm] == rank]:
+                self.holders[given_up] = SHARED
+                self.changed.add("field")
         if task == Directive.SAMPLE:
             record.kind = "max-sample"
             self._broadcast_maximum(reports, record)
@@ -63,13 +67,13 @@ class EliminationCoordinator(RoundsCoordinator):
             self._end("stopped" if self.run.stopping else "one arm left" if len(alive) == 1 else "horizon")
         else:
             unfinished = [report.phase for report in reports.values() if report.phase]
-            self._deal(alive, min(unfinished, default=self.run.current.phase + 1))
+            self._deal(alive, min(unfinished, default=self.run.current.phase + 1), rng)
 
     def _broadcast_maximum(self, reports: dict[int, Report], record: RoundRecord) -> None:
         """Lines 14 to 16 of Algorithm 2."""
         current = self.run.current
         loads = [report.held for report in reports.values()]
-        orphans = self._orphans(reports) if self.run.agents_lost else 0
+        orphans = self._orphans(reports) if self.run.agents_lost or self.run.failed_calls else 0
         record.held.extend(loads)
         record.arms_left = sum(loads) + orphans
         following = Directive(phase=current.phase + 1, clock=current.clock, leader=current.leader)
@@ -92,7 +96,7 @@ class EliminationCoordinator(RoundsCoordinator):
         return self.run.stopping or self.run.current.clock >= self.settings.horizon
 
     def _orphans(self, reports: dict[int, Report]) -> int:
-        return int(np.count_nonzero(~np.isin(self.holders, [*reports, SHARED, ELIMINATED])))
+        return int(np.count_nonzero(self.usable() & ~np.isin(self.holders, [*reports, ELIMINATED])))
 
     def _unite_survivors(self, reports: dict[int, Report], record: RoundRecord) -> None:
         """An arm is out after the burn-in only if every agent dropped it."""
@@ -116,6 +120,8 @@ class EliminationCoordinator(RoundsCoordinator):
         else:
             played = np.flatnonzero(np.isin(self.holders, list(reports)))
         played = played[self.usable()[played] & (self.totals.pulls[played] > 0)]
+        if self.failures.suspects:
+            played = np.setdiff1d(played, self.failures.suspects)
         if len(played) < 2:
             return
         seen = self.totals[played]
@@ -135,12 +141,13 @@ class EliminationCoordinator(RoundsCoordinator):
     def _alive(self) -> Array:
         """The arms still in. If the last of them failed, those that they had beaten come back."""
         usable = self.usable()
-        self.holders[~usable] = ELIMINATED
-        if (self.holders == ELIMINATED).all():
+        # An arm that is set aside is not eliminated, since it comes back if its witnesses prove to be at fault.
+        self.holders[~usable & (self.holders != ELIMINATED)] = SHARED
+        if (self.holders[usable] == ELIMINATED).all():
             self.holders[usable] = SHARED
-        return np.flatnonzero(self.holders != ELIMINATED)
+        return np.flatnonzero(usable & (self.holders != ELIMINATED))
 
-    def _deal(self, alive: Array, phase: int) -> None:
+    def _deal(self, alive: Array, phase: int, rng: np.random.Generator) -> None:
         """Deal the arms out like cards, best first, so that later eliminations thin every hand alike."""
         clock, known = self.run.current.clock, self.totals[alive]
         best_first = np.argsort(-self.model.posterior(known).mean, kind="stable")
@@ -151,11 +158,11 @@ class EliminationCoordinator(RoundsCoordinator):
             return
         while not (quota := self._rule.quota(phase, known.pulls)).any():
             phase += 1
-        members = list(self.roster)
+        members = self._seating(rng)
         task = Directive.FILL_ORDER if len(alive) < len(members) else Directive.SAMPLE
         self._direct(Directive(task=task, phase=phase, clock=clock, leader=alive[0]))
         if task == Directive.FILL_ORDER:
-            self._share(alive, quota)
+            self._share(alive, quota, members)
             return
         noise = self.model.noise(self.totals)
         for seat, member in enumerate(members):
@@ -171,9 +178,9 @@ class EliminationCoordinator(RoundsCoordinator):
         until = self.run.current.clock if self.run.stopping or self.real else self.settings.horizon
         self._direct(Directive(task=Directive.FINISH, phase=phase, clock=until, leader=leader))
 
-    def _share(self, alive: Array, quota: Array) -> None:
+    def _share(self, alive: Array, quota: Array, members: list[Member]) -> None:
         """With fewer arms than agents, each agent plays part of one arm's phase."""
-        members, steps = list(self.roster), self.settings.horizon - self.run.current.clock
+        steps = self.settings.horizon - self.run.current.clock
         # Every arm gets one agent, and the others go where most is to do.
         spare = np.round(quota.cumsum() / quota.sum() * (len(members) - len(alive)))
         sharers = 1 + np.diff(spare, prepend=0).astype(int)

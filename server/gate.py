@@ -36,8 +36,10 @@ class Gate(grpc.aio.ServerInterceptor):
             return await continuation(details)
         metadata, identity = dict(details.invocation_metadata), self._identity
         secret = str(metadata.get("authorization", "")).removeprefix("Bearer ").encode()
-        is_admin = identity.insecure or hmac.compare_digest(secret, identity.admin_secret.encode())
-        if not is_admin and not hmac.compare_digest(secret, identity.agent_secret.encode()):
+        if (role := self._role(secret)) is None:
+            identity.reload()  # It may have been replaced a moment ago.
+            role = self._role(secret)
+        if role is None:
             why = "the server refused the secret; copy its current agent.url or admin.url"
             return _refusal(grpc.StatusCode.UNAUTHENTICATED, why)
         if (protocol := str(metadata.get(PROTOCOL_HEADER, PROTOCOL))) != PROTOCOL:
@@ -48,9 +50,15 @@ class Gate(grpc.aio.ServerInterceptor):
         if details.method not in self._routes:
             return _refusal(grpc.StatusCode.PERMISSION_DENIED, "this server has no rule of access for that call")
         method, handler = self._routes[details.method]
-        if method.admin_only and not is_admin:
+        if method.admin_only and role != "admin":
             return _refusal(grpc.StatusCode.PERMISSION_DENIED, "only the admin may do that; use the server's admin.url")
         return handler
+
+    def _role(self, secret: bytes) -> str | None:
+        identity = self._identity
+        if identity.insecure or hmac.compare_digest(secret, identity.admin_secret.encode()):
+            return "admin"
+        return "agent" if hmac.compare_digest(secret, identity.agent_secret.encode()) else None
 
 
 def _refusal(status: grpc.StatusCode, why: str) -> Any:

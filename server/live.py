@@ -22,6 +22,7 @@ from brigand.server.coordinator import Coordinator, Records
 SILENCE_S = 7 * 86_400
 MOST_REGISTRATIONS = 50_000
 SWEEP_EVERY_S = 600
+MOST_TOKEN_KEYS, LONGEST_TOKEN_KEY = 100, 32
 # Agents get a new view of the evidence once it has grown by this share, or the last view is this old.
 VIEW_GROWTH = 0.01
 VIEW_AGE_S = 2.0
@@ -89,7 +90,7 @@ class LiveCoordinator(Coordinator):
         self._timeline.widen(len(self.definition.arms))
         keys = arm_keys(self.definition.arms)
         self._arm_of_key = dict(zip(keys.tolist(), range(len(keys)), strict=True))
-        self._terms = Terms(definition=self.definition, retired=self.live.retired)
+        self._terms = Terms(definition=self.definition, retired=self.live.retired, token_keys=self.live.token_keys)
         if self.live.HasField("winner"):
             self._terms.winner = self.live.winner
         self._terms_revision = _revision(self._terms.SerializeToString())
@@ -143,6 +144,13 @@ class LiveCoordinator(Coordinator):
             self._forget(sorted(self.agents, key=lambda known: self.agents[known].seen)[: MOST_REGISTRATIONS // 10])
         self.agents[agent] = LiveAgent(seen=now, label=label[:100])
         self.changed.add(f"agent/{agent}")
+
+    def honour(self, token_key: bytes) -> None:
+        """Have every agent accept the tokens of one that started before there was a join URL."""
+        if 0 < len(token_key) <= LONGEST_TOKEN_KEY and token_key not in self.live.token_keys:
+            self.live.token_keys[:] = [token_key, *self.live.token_keys][:MOST_TOKEN_KEYS]
+            self.changed.add("live")
+            self._restate()
 
     def leave(self, agent: int) -> None:
         self._forget(self.agents.keys() & {agent})

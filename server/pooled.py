@@ -27,7 +27,7 @@ class PooledCoordinator(RoundsCoordinator):
         else:
             priors = self.priors.given(self.totals)
             shares = earning_shares(self.model, self.totals[arms], None if priors is None else priors[arms])
-            self._order(arms, apportion(shares, self._next_steps() * len(self.roster), rng))
+            self._order(arms, shares, self._next_steps() * len(self.roster), rng)
 
     def _next_steps(self) -> int:
         """Exchanges are spaced geometrically: early evidence changes the shares most."""
@@ -37,11 +37,10 @@ class PooledCoordinator(RoundsCoordinator):
         growth = ((horizon + head_start) / (clock + head_start)) ** (1 / max(ROUNDS - 1 - self.run.round, 1))
         return min(max(round((clock + head_start) * (growth - 1)), 1), horizon - clock)
 
-    def _order(self, arms: Array, pulls: Array) -> None:
+    def _order(self, arms: Array, shares: Array, total: int, rng: np.random.Generator) -> None:
         """Cut the pulls, laid end to end, into a stretch for each member. Each then has few arms to report."""
         self._direct(Directive(task=Directive.FILL_ORDER, clock=self.run.current.clock))
-        ends = pulls.cumsum()
-        total, members = int(ends[-1]), list(self.roster)
+        ends, members = apportion(shares, total, rng).cumsum(), self._seating(rng)
         self.run.spent += total
         seats = np.array([total * (seat + 1) // len(members) for seat in range(len(members))])
         cuts = np.union1d(ends, seats)

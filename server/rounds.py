@@ -12,12 +12,10 @@ from brigand.common.wire import numbers, pack_rows, unpack_evidence, unpack_rows
 from brigand.proto.experiment_pb2 import Counts, Definition
 from brigand.proto.families_pb2 import Prior
 from brigand.proto.rounds_pb2 import Directive, JoinRequest, Report, Welcome
-from brigand.proto.stored_pb2 import Member, RoundRecord, Run, SetAside
+from brigand.proto.stored_pb2 import Member, RoundRecord, Run
 from brigand.server.coordinator import Coordinator, Records
+from brigand.server.failures import Failures
 from brigand.server.roster import Roster
-
-# An agent for which nothing has worked, while it has for others, is itself at fault once it gives up this many arms.
-BARREN_ARMS = 3
 
 
 def pooled_counts(handed_in: list[Counts]) -> tuple[Array, Evidence]:
@@ -35,7 +33,7 @@ class RoundsCoordinator(Coordinator):
         super().__init__(definition, records)
         self.run = Run.FromString(records.get("run", b""))
         self._totals = unpack_evidence(records.get("totals", b"")).padded(len(definition.arms))
-        self.set_aside = dict(SetAside.FromString(records.get("set aside", b"")).causes)
+        self.failures = Failures(records.get("failures", b""))
         self.history = [RoundRecord.FromString(records[f"round/{number}"]) for number in range(self.run.round)]
         self.roster = Roster(self.run, self.settings.lease, now)
         self._reports: dict[int, tuple[Report, float]] = {}
@@ -89,7 +87,7 @@ class RoundsCoordinator(Coordinator):
 
     def usable(self) -> Array:
         usable = np.ones(len(self.totals), bool)
-        usable[list(self.set_aside)] = False
+        usable[list(self.failures.set_aside)] = False
         return usable
 
     def join(self, request: JoinRequest, now: float) -> Welcome:
@@ -227,24 +225,22 @@ class RoundsCoordinator(Coordinator):
             self.changed.add("totals")
 
     def _note_failures(self) -> None:
-        reports = [report for report, _ in self._reports.values()]
-        if not any(report.failed_calls for report in reports):
+        reports = {member.rank: self._reports[member.id][0] for member in self.roster}
+        if not self.failures.suspects and not any(report.failed_calls for report in reports.values()):
             return
-        self.run.failed_calls += sum(report.failed_calls for report in reports)
-        working = self.totals.pulls > 0
-        for report in reports:
-            working[numbers(report.counts.arms)] |= unpack_rows(report.counts.table, 3)[0] > 0
-        others_work = working.any() or any(report.HasField("sample") for report in reports)
-        for report in reports:
+        for report in reports.values():
+            self.run.failed_calls += report.failed_calls
             self.run.last_failure = report.last_failure[:500] or self.run.last_failure
-            given_up = list(report.set_aside)
-            suspect = report.barren and others_work and (len(given_up) >= BARREN_ARMS or working[given_up].any())
-            if suspect and len(self.roster) > 1 and (member := self.roster.get(report.member)):
-                self._lose(member, f"its reward function fails where others' works: {self.run.last_failure}")
-                self.run.lost[-1].id = report.member
-            elif given_up:
-                self.set_aside |= {arm: cause[:500] for arm, cause in report.set_aside.items()}
-                self.changed.add("set aside")
+        self.changed.add("failures")
+        for rank, cause in self.failures.weigh(reports).items():
+            if member := self.roster.get(reports[rank].member):
+                self._lose(member, f"its reward function fails where others' works: {cause}")
+                self.run.lost[-1].id = reports[rank].member
+
+    def _seating(self, rng: np.random.Generator) -> list[Member]:
+        """The order in which members are given work. It varies while an arm needs a second opinion."""
+        members = list(self.roster)
+        return [members[seat] for seat in rng.permutation(len(members))] if self.failures.suspects else members
 
     def _direct(self, directive: Directive) -> None:
         """Tell every member this. The caller may then add to each `member.reply`."""
@@ -254,7 +250,10 @@ class RoundsCoordinator(Coordinator):
 
     def _end(self, ending: str) -> None:
         run = self.run
-        if len(self.set_aside) == len(self.totals) or (run.failed_calls and not self.totals.pulls.any()):
+        if never_worked := [arm for arm in self.failures.suspects if not self.totals.pulls[arm]]:
+            self.failures.convict(never_worked)
+            self.changed.add("failures")
+        if len(self.failures.set_aside) == len(self.totals) or (run.failed_calls and not self.totals.pulls.any()):
             ending, run.failure = "failed", f"the reward function failed on every arm: {run.last_failure}"
         run.ending = ending
         self._direct(Directive(task=Directive.DONE, clock=run.current.clock, failure=run.failure))
@@ -266,6 +265,6 @@ class RoundsCoordinator(Coordinator):
                 return self.history[int(number)].SerializeToString()
             case "totals", _, _:
                 return pack_rows(self.totals.rows)
-            case "set aside", _, _:
-                return SetAside(causes=self.set_aside).SerializeToString()
+            case "failures", _, _:
+                return self.failures.packed()
         return self.run.SerializeToString()

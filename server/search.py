@@ -4,7 +4,6 @@ import math
 
 import numpy as np
 
-from brigand.common.allocation import apportion
 from brigand.common.evidence import Array
 from brigand.common.posteriors import Posterior
 from brigand.common.quadrature import chance_within
@@ -13,6 +12,8 @@ from brigand.server.pooled import PooledCoordinator
 # A round adds at most this share to what has been spent, so that it overshoots a sure answer by no more.
 GROWTH = 0.1
 FEWEST_ROUNDS = 80
+# Fewer say too little about how noisy Gaussian rewards are, as when the first few happen to tie.
+FEWEST_PULLS = 20
 # How strongly a round favours the arms that are worth most to pull.
 GREED = 4
 
@@ -53,11 +54,12 @@ class SearchCoordinator(PooledCoordinator):
             slots = sum(member.concurrency for member in self.roster)
             pulls = min(max(GROWTH * spent, len(arms)), budget / FEWEST_ROUNDS)
             pulls = min(slots * math.ceil(pulls / slots), budget - spent, room)
-            shares = untried / untried.sum() if untried.sum() >= pulls else searching_shares(posterior)
-            self._order(arms, apportion(shares, pulls, rng))
+            # Every arm is tried once before any is favoured.
+            wanted = untried + max(pulls - untried.sum(), 0) * searching_shares(posterior)
+            self._order(arms, wanted / wanted.sum(), pulls, rng)
 
     def _is_sure(self, posterior: Posterior) -> bool:
         doubt = 1 - chance_within(posterior, int(posterior.mean.argmax()), self.settings.tolerance / self.model.unit)
         # Each doubling of the evidence is another chance for luck to look like certainty, so they share the doubt.
         doublings = math.log2(2 + self.run.spent / len(posterior.mean))
-        return doubt * doublings <= 1 - self.settings.stop_at
+        return self.pulls >= FEWEST_PULLS and doubt * doublings <= 1 - self.settings.stop_at

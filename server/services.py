@@ -140,8 +140,9 @@ class Services:
         coordinator.check_agrees(seed.settings)
         registration = Registration(experiment=coordinator.definition.uid, agent=self._registry.new_id())
         coordinator.register(registration.agent, request.label, now)
-        registration.token_keys.extend(self._identity.token_keys)
+        coordinator.honour(request.token_key)
         registration.view.CopyFrom(coordinator.view(Delta(), now))
+        registration.view.token_keys.extend(self._identity.token_keys)
         await self._keeper.stored(coordinator)
         return registration
 
@@ -149,6 +150,7 @@ class Services:
         now = time.time()
         coordinator = _live(self._registry.with_uid(delta.experiment, now))
         view = coordinator.sync(delta, now)
+        view.token_keys.extend(self._identity.token_keys)
         await self._keeper.stored(coordinator)
         return view
 

@@ -111,8 +111,9 @@ def test_a_leaked_secret_is_replaced_and_data_and_tokens_are_kept(server):
         with brigand.Agent("x", server=server.agent_file) as fresh:
             fresh.reward(token, 1)
             following.flush()
+            following.reward(fresh.choose().token, 1)
     with brigand.Client(server.admin_file) as admin:
-        assert admin.status("x").pulls == {"a": 3}
+        assert admin.status("x").pulls == {"a": 4}
 
 
 def test_the_users_own_certificate_is_checked_by_host_name(unstarted_server):

@@ -200,3 +200,21 @@ def test_a_newer_format_is_refused_untouched(server):
     before = database.read_bytes()
     assert "format 99, which needs a newer brigand" in cli("server", "--data", server.data, status=1).stderr
     assert database.read_bytes() == before
+
+
+def test_a_busy_agent_gives_up_an_arm_that_a_restore_took_away(server, tmp_path):
+    with Agent("x", ["a"], server.url, min_share=0.5) as agent:
+        cli("backup", "--data", server.data, tmp_path / "copy")
+        server.admin.change_arms("x", add=["b"])
+        agent.flush()
+        server.kill()
+        server.data.rename(tmp_path / "ruined")
+        (tmp_path / "copy").rename(server.data)
+        agent.reward(agent.choose(["b"]), 0)
+        server.start()
+
+        def keeps_serving():
+            agent.reward(agent.choose(), 0)
+            return agent.status().arms == ["a"] and server.admin.status("x").pulls["a"]
+
+        eventually(keeps_serving)

@@ -277,3 +277,26 @@ def test_weeks_offline_take_bounded_memory_and_lose_nothing(server, monkeypatch)
         server.start()
         agent.flush()
     assert pulls(server) == chosen
+
+
+def test_tokens_from_before_the_servers_first_start_are_good_everywhere(unstarted_server):
+    with Agent("x", ARMS, unstarted_server.agent_file) as early:
+        token = early.choose().token
+        server = unstarted_server.start()
+        early.flush()
+        with Agent("x", server=server.url) as other:
+            other.reward(token, 1)
+    assert pulls(server).total() == 1
+
+
+def test_decisions_of_a_deleted_experiment_do_not_count_in_its_successor(server):
+    with Agent("x", ARMS, server.url) as agent:
+        old = agent.choose()
+        server.admin.delete("x")
+        server.admin.create("x", arms=[*ARMS, "d"], algorithm="pooled")
+        eventually(lambda: "d" in agent.status().arms)
+        agent.reward(old, 1)
+        play(agent, 1)
+    assert pulls(server).total() == 1
+    with pytest.raises(brigand.BrigandError, match="closed"):
+        agent.choose()

@@ -102,3 +102,8 @@ def test_levelling_undoes_simpsons_paradox(model):
     assert compared.means == pytest.approx([0.075, 0.075], abs=2e-4)
     # Each stretch is worth 90,000 × 10,000 / 100,000 pulls to the comparison, and two arms of n pulls are worth n / 2.
     assert 1 / (1 / compared.pulls).sum() == pytest.approx(18_000, rel=0.1)
+
+
+def test_a_few_tied_rewards_are_not_taken_for_no_noise():
+    tied = Evidence(np.array([2.0, 2.0]), np.array([8.0, 10.0]), np.zeros(2))
+    assert chances_of_best(Gaussian(minimize=False).posterior(tied))[1] < 0.99

@@ -7,6 +7,7 @@ import os
 import random
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -87,7 +88,7 @@ def test_a_bad_outcome_is_retried_and_never_counted(bad):
 
     evidence, report = pull(flaky, [5, 3])
     assert evidence.pulls.tolist() == evidence.total.tolist() == [5, 3]
-    assert (report.failed_calls, dict(report.set_aside)) == (8, {})
+    assert (report.failed_calls, dict(report.given_up)) == (8, {})
 
 
 @pytest.mark.parametrize("is_async", [False, True])
@@ -102,7 +103,7 @@ def test_a_hung_call_times_out(is_async):
     released.set()
     assert evidence.pulls.tolist() == [0, 2]
     assert report.failed_calls == 2
-    assert "timed out after 0.5 s" in report.set_aside[0]
+    assert "timed out after 0.5 s" in report.given_up[0]
 
 
 def test_the_paper_turns_a_fraction_into_a_trial_and_the_default_keeps_it():
@@ -141,14 +142,33 @@ def test_a_function_that_cannot_be_used_is_named(name, message):
     assert message in cli("run", "--arms", "arms.csv", "--reward-fn", name, "--agents", 1, status=2).stderr
 
 
-def test_an_agent_whose_function_alone_fails_is_sent_away(server):
-    server.admin.create("mixed", arms=list("abcd"), agents=2, horizon=400)
-    good = brigand.Worker("mixed", server.url, lambda arm: float(arm == "c"))
-    threading.Thread(target=good.run, daemon=True).start()
-    with pytest.raises(brigand.BrigandError, match="fails where others' works: ZeroDivisionError"):
-        brigand.Worker("mixed", server.url, lambda arm: 1 / 0).run()
-    result = server.admin.wait("mixed")
-    assert (result.best_arm, result.set_aside, result.agents_lost) == ("c", {}, 1)
+@pytest.mark.parametrize("options", [{"horizon": 4000}, {"horizon": 400, "algorithm": "pooled"}, {"budget": 2000}])
+@pytest.mark.parametrize("good_calls", [0, 6])
+def test_an_agent_whose_function_alone_fails_is_sent_away_and_no_arm_is(server, options, good_calls):
+    rewards, left = {"a": 0.6, "b": 0.5, "c": 0.45, "d": 0.3}, iter(range(good_calls))
+    server.admin.create("mixed", arms=list(rewards), agents=4, retries=1, seed=1, **options)
+    with ThreadPoolExecutor(4) as pool:
+        expiring = pool.submit(brigand.Worker("mixed", server.url, lambda arm: 0 * next(left) + rewards[arm]).run)
+        eventually(lambda: server.admin.status("mixed").agents_awaited == 3)
+        for _ in range(3):
+            pool.submit(brigand.Worker("mixed", server.url, rewards.get).run)
+    assert "fails where others' works: StopIteration" in str(expiring.exception())
+    result = server.admin.status("mixed")
+    assert (result.best_arm, result.set_aside, result.agents_lost) == ("a", {}, 1)
+
+
+@pytest.mark.parametrize("options", [{"horizon": 1500}, {"budget": 5000}])
+def test_a_run_of_broken_arms_costs_no_agent(options):
+    arms = [str(number) for number in range(400)]
+    result = brigand.run(arms=arms, reward_fn=lambda arm: None if int(arm) < 9 else int(arm) / 400, seed=1, **options)
+    assert (result.agents_lost, list(result.set_aside)) == (0, arms[:9])
+
+
+def test_an_async_function_that_exits_has_only_failed():
+    async def leave(arm):
+        raise SystemExit("no key")
+
+    assert "SystemExit: no key" in pull(leave, [1])[1].given_up[0]
 
 
 def test_a_budget_counts_failed_calls():
