@@ -7,7 +7,6 @@ import secrets
 import socket
 import threading
 import warnings
-import weakref
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -16,6 +15,7 @@ from typing import Any, Literal, Self
 
 import numpy as np
 
+from brigand.agent import forks
 from brigand.agent.decision import Decision, Issuer
 from brigand.agent.desk import NO_CARDS, Among, Desk
 from brigand.agent.learner import Learner
@@ -92,7 +92,7 @@ class Agent:
         # Agents that share a server must not share a stream, whatever their seeds; one that is alone may repeat itself.
         rng = np.random.default_rng(seed if server is None else None)
         self._begin(Desk(Learner(Terms(definition=definition)), rng, connected=server is not None))
-        _AGENTS.add(self)
+        forks.watch(self)
         if link := self._linked():
             try:
                 link.first_contact(FIRST_CONTACT_S if definition.arms else CLOSING_FLUSH_S)
@@ -251,6 +251,21 @@ class Agent:
         self._desk.take_view(view, time() + self._clock_offset)
         self._follow_terms()
 
+    def _before_fork(self) -> None:
+        self._lock.acquire()
+        if self._link:
+            self._link.hold_calls()
+
+    def _after_fork(self, *, in_child: bool) -> None:
+        # Decisions still open are now in two processes, so their rewards must go the way of tokens.
+        self._issuer = self._issuer.successor()
+        if in_child:
+            self._begin(self._desk.forked(np.random.default_rng()))
+            return
+        if self._link:
+            self._link.allow_calls()
+        self._lock.release()
+
     def _warn_of_misuse(self) -> None:
         if self._only_successes and not self._warned:
             self._warned = True
@@ -262,39 +277,3 @@ def _names(arms: Iterable[str] | None) -> list[str]:
     if isinstance(arms, str) or not all(isinstance(name, str) for name in names):
         raise InputError(f"arms must be a list of names, each a string, not {arms!r:.80}")
     return names
-
-
-_AGENTS: weakref.WeakSet[Agent] = weakref.WeakSet()
-_FORKING = threading.Lock()
-_held: list[Agent] = []
-
-
-def _before_fork() -> None:
-    _FORKING.acquire()
-    _held[:] = [agent for agent in _AGENTS if not agent._closed]
-    for agent in _held:
-        agent._lock.acquire()
-        if agent._link:
-            agent._link.hold_calls()
-
-
-def _after_fork_in_parent() -> None:
-    for agent in _held:
-        # Decisions still open are now in two processes, so their rewards must go the way of tokens.
-        agent._issuer = agent._issuer.successor()
-        if agent._link:
-            agent._link.allow_calls()
-        agent._lock.release()
-    _held.clear()
-    _FORKING.release()
-
-
-def _after_fork_in_child() -> None:
-    for agent in _held:
-        agent._issuer.successor()
-        agent._begin(agent._desk.forked(np.random.default_rng()))
-    _held.clear()
-    _FORKING.release()
-
-
-os.register_at_fork(before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=_after_fork_in_child)
