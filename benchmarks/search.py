@@ -13,18 +13,18 @@ def named(means):
 
 
 def rows(scenarios):
-    tables = {
-        "20 arms, 0.005 apart": (named(0.6 - 0.005 * np.arange(20)), 200_000),
-        "3 arms: 0.51, 0.50, 0.50": (named([0.51, 0.5, 0.5]), 200_000),
-    }
+    tables = [
+        ("20 arms, 0.005 apart", named(0.6 - 0.005 * np.arange(20)), 200_000),
+        ("3 arms: 0.51, 0.50, 0.50", named([0.51, 0.5, 0.5]), 200_000),
+    ]
     if scenarios:
-        tables = {"search-200": (scenarios / "search-200.csv", 20_000)} | tables
-    for label, (arms, budget) in tables.items():
+        tables[:0] = [("search-200", scenarios / "search-200.csv", budget) for budget in (20_000, 200_000)]
+    for label, arms, budget in tables:
         whole = brigand.simulate(arms=arms, budget=budget, runs=RUNS, seed=1)
         early = brigand.simulate(arms=arms, budget=budget, stop_at=0.95, runs=RUNS, seed=1)
         sure = [run for run in early.run_table if run["ending"] == "sure"]
         right, spent = (float(np.mean([run[key] for run in sure])) for key in ("best_found", "spent"))
-        yield label, budget, f"{whole.best_found:.1%}", f"{len(sure) / RUNS:.0%}", f"{right:.1%}", spent
+        yield label, budget, f"{whole.best_found:.1%}", len(sure), f"{right:.1%}", spent
 
 
 def figures(scenarios):

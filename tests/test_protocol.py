@@ -89,7 +89,8 @@ def test_the_default_beats_the_paper_which_beats_its_own_print():
 
 
 def test_pooled_has_less_regret_than_a_central_sampler():
-    pooled, central = brigand.simulate(algorithm="pooled,central", runs=20, seed=1)
+    arms = {f"arm-{number}": mean for number, mean in enumerate(np.random.default_rng(0).beta(4, 12, 100).tolist())}
+    pooled, central = brigand.simulate(arms=arms, algorithm="pooled,central", runs=20, seed=1)
     assert (pooled.regret < 0.9 * central.regret, pooled.rounds) == (True, 100)
 
 
