@@ -24,7 +24,7 @@ def rows(scenarios):
         early = brigand.simulate(arms=arms, budget=budget, stop_at=0.95, runs=RUNS, seed=1)
         sure = [run for run in early.run_table if run["ending"] == "sure"]
         right, spent = (float(np.mean([run[key] for run in sure])) for key in ("best_found", "spent"))
-        yield label, budget, f"{whole.best_found:.1%}", len(sure), f"{right:.1%}", spent
+        yield label, budget, f"{whole.best_found:.1%}", f"{len(sure) / RUNS:.1%}", f"{right:.1%}", spent
 
 
 def figures(scenarios):
