@@ -217,6 +217,8 @@ def _read_options(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
         typed = tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
         raise InputError(f'{path}: not valid TOML: {error}; write each line as key = 1 or key = "text"') from None
+    if not typed:
+        raise InputError(f"{path} has no options; write some, as in agents = 4, or leave the file out")
     lines = {line.partition("=")[0].strip(" \t[]"): number for number, line in enumerate(text.splitlines(), 1)}
     options = {key.replace("-", "_"): value for key, value in typed.items()}
     origins = {key.replace("-", "_"): f"{path}, line {lines.get(key, 1)}" for key in typed}
