@@ -23,6 +23,8 @@ from brigand.common.urls import resolve, split_address
 Outcome = TypeVar("Outcome")
 
 CLIENT_SCHEME = "ray://"
+# The head starts a process for each Ray Client, and now and then that process fails to start.
+CLIENT_TRIES = 3
 # A task costs about as much as a short run does, so runs beyond this many share tasks.
 MOST_TASKS = 1_000
 
@@ -55,10 +57,14 @@ def _address_facing(address: str) -> str:
 def _connect(address: str, *, ship_folder: bool) -> None:
     # Ray makes its copy the workers' own working directory, where the user's modules and files are then found.
     environment = {"working_dir": str(Path.cwd())} if ship_folder else {}
-    try:
-        ray.init(address, runtime_env=environment, logging_level=logging.ERROR)
-    except (RayError, OSError, RuntimeError, ValueError) as error:
-        raise UnavailableError(f"cannot use the Ray cluster at {address}: {one_line(error)}") from error
+    for tries_left in reversed(range(CLIENT_TRIES)):
+        try:
+            ray.init(address, runtime_env=environment, logging_level=logging.ERROR)
+            return
+        except (RayError, OSError, RuntimeError, ValueError) as error:
+            if not (tries_left and isinstance(error, ConnectionAbortedError)):
+                raise UnavailableError(f"cannot use the Ray cluster at {address}: {one_line(error)}") from error
+            ray.shutdown()
 
 
 class RaySite:

@@ -54,7 +54,8 @@ def free_port():
             return port
 
 
-_PORTS = iter(range(10_000 + os.getpid() % 50 * 400, 32_000))
+# Ray Client takes ports from 23,000 up.
+_PORTS = iter(range(10_000 + os.getpid() % 30 * 400, 23_000))
 
 
 @pytest.fixture
