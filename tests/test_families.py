@@ -90,8 +90,8 @@ def test_runs_accumulate_even_at_once_and_simulate_leaves_them_alone(spawn):
 )
 def test_a_series_is_run_as_it_is_simulated(algorithm, spec):
     Path("tasks.csv").write_text("task,arm,mean\n" + "".join(f"{t},a,0.2\n{t},b,0.{4 + t}\n" for t in range(3)))
-    Path("spec.toml").write_text(spec)
-    options = {"arms": "tasks.csv", "algorithm": algorithm, "family": "f", "agents": 2, "horizon": 60, "seed": 1}
+    Path("spec.toml").write_text(f"algorithm = {algorithm!r}\n{spec}")
+    options = {"arms": "tasks.csv", "family": "f", "agents": 2, "horizon": 60, "seed": 1}
     ran, simulated = brigand.run("spec.toml", **options), brigand.simulate("spec.toml", runs=1, **options)
     assert ran.pulls == simulated.pulls
     assert ran.regret == pytest.approx(sum(task["regret"] for task in ran.task_table))
