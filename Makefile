@@ -8,7 +8,7 @@ run: $(VENV)/.installed
 	$(BIN)/brigand run
 
 test: $(VENV)/.test
-	$(BIN)/pytest -n 2 --dist loadfile
+	$(BIN)/pytest -n 2 --dist loadgroup
 
 lint: $(VENV)/.test $(VENV)/.ray $(VENV)/.lint
 	$(BIN)/ruff check .

@@ -15,6 +15,8 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 BRIGAND = [sys.executable, "-m", "brigand"]
+# Chromium drops its requests when a network interface comes or goes, as Docker's do, so their tests take turns.
+INTERFACES = pytest.mark.xdist_group("interfaces")
 
 
 @pytest.fixture(autouse=True)

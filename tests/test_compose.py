@@ -13,7 +13,7 @@ import urllib.request
 from http.cookiejar import CookieJar
 
 import pytest
-from conftest import eventually, free_port
+from conftest import INTERFACES, eventually, free_port
 from stand_in_image import ROOT, stand_in_image
 
 import brigand
@@ -23,7 +23,7 @@ def works(*command):
     return shutil.which(command[0]) and subprocess.run(command, capture_output=True).returncode == 0
 
 
-pytestmark = pytest.mark.skipif(not works("docker", "info"), reason="there is no Docker engine")
+pytestmark = [INTERFACES, pytest.mark.skipif(not works("docker", "info"), reason="there is no Docker engine")]
 
 USER = os.getuid() or 1234
 # Calls wait for the file `go`, and each agent says when it has made its first.

@@ -5,14 +5,14 @@ import shutil
 from pathlib import Path
 
 import pytest
-from conftest import free_port
+from conftest import INTERFACES, free_port
 from playwright.sync_api import expect, sync_playwright
 
 import brigand
 from brigand.server.pages.report import write_report
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
-pytestmark = pytest.mark.skipif(not CHROMIUM, reason="Chromium is not installed")
+pytestmark = [INTERFACES, pytest.mark.skipif(not CHROMIUM, reason="Chromium is not installed")]
 expect.set_options(timeout=60_000)
 
 # The test decides how far the run gets: a pull waits until the file `allowed` holds a number above its own.
