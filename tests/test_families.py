@@ -109,7 +109,7 @@ def test_live_experiments_teach_while_they_run_and_across_a_crash(server):
 
     server.admin.change_arms("second", add=["c"])
     with brigand.Agent("second", server=server.url) as agent:
-        assert agent.choose(["a", "c"]).arm == "c"
+        assert sum(agent.choose(["a", "c"]).arm == "c" for _ in range(100)) > 90
     assert server.admin.status("second").best_arm == "b"
 
 

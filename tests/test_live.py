@@ -78,7 +78,9 @@ def test_it_learns_while_the_server_is_down_and_catches_up(server):
     server.admin.create("x", arms=["c", "b", "a"], algorithm="pooled")
     server.kill()
     with Agent("x", [*ARMS, "unknown"], server.url) as agent:
-        chosen = play(agent, 3000)
+        misplaced = agent.choose(["unknown"])
+        agent.reward(misplaced, 0)
+        chosen = play(agent, 2999) + Counter([misplaced.arm])
         clicked = agent.choose(["a"])
         token = clicked.token
         assert chosen["b"] > 2900
