@@ -90,7 +90,7 @@ class PlainConnection:
             trailers, reply = session.exchange(method, request.SerializeToString())
         except (OSError, H2Error) as failure:
             self.close()
-            raise refusals.unreachable(session.url, failure) from None
+            raise refusals.unreachable(session.url.address, failure) from None
         status = int(trailers.get("grpc-status", 0))
         if not status:
             return method.reply.FromString(reply)

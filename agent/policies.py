@@ -32,10 +32,8 @@ class Unsent:
         batches, self._batches = self._batches, []
         if len(batches) <= 1:
             return pack_counts(*batches[0]) if batches else Counts()
-        pulled = np.concatenate([arms for arms, _ in batches])
-        arms = np.unique(pulled)
-        joined = Evidence.joined([batch for _, batch in batches])
-        return pack_counts(arms, joined.grouped(arms.searchsorted(pulled), len(arms)))
+        arms, evidence = zip(*batches, strict=True)
+        return pack_counts(*Evidence.joined(evidence).by_arm(np.concatenate(arms)))
 
 
 class Policy:

@@ -22,19 +22,21 @@ from brigand.cli.options import (
     with_options,
 )
 from brigand.common.errors import ExperimentError, InputError
+from brigand.common.urls import DEFAULT_LISTEN, server_or_default
 
 app = typer.Typer()
 arms = typer.Typer(help="Change the arms of a live experiment.", no_args_is_help=True)
 app.add_typer(arms, name="arms")
 
-LISTEN = "127.0.0.1:7070"
 ArmNames = Annotated[list[str], typer.Argument(metavar="ARM...")]
 
 
 @app.command()
 def server(
     data: Data,
-    listen: Annotated[str, typer.Option(metavar="HOST:PORT", help="0.0.0.0:7070 lets other machines in.")] = LISTEN,
+    listen: Annotated[
+        str, typer.Option(metavar="HOST:PORT", help="0.0.0.0:7070 lets other machines in.")
+    ] = DEFAULT_LISTEN,
     advertise: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="The address in the join URLs.")] = None,
     certificate: Annotated[Path | None, typer.Option(metavar="FILE", help="Your own certificate, as PEM.")] = None,
     key: Annotated[Path | None, typer.Option(metavar="FILE", help="Its key.")] = None,
@@ -88,7 +90,6 @@ def create(options: dict[str, Any], name: Name, spec: SpecArgument = None, serve
 def agent(options: dict[str, Any], name: Name, server: ServerOption = None) -> None:
     """Be one agent of an experiment, until it ends."""
     from brigand.common.spec import Spec, validated
-    from brigand.common.urls import server_or_default
 
     logging.getLogger("brigand").setLevel(logging.INFO)
     spec = validated(Spec, options)
@@ -178,7 +179,7 @@ def min_share(
 @app.command()
 def backup(data: Data, target: Annotated[Path, typer.Argument(metavar="NEW_DIR")]) -> None:
     """Copy a data folder, even while it is served. To restore, start a server on the copy."""
-    from brigand.server.serving import back_up
+    from brigand.server.backup import back_up
 
     back_up(data, target)
     print(f"Backed up to {target}.")

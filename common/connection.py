@@ -110,7 +110,7 @@ class Connection:
 
     def _failed(self, channel: _Channel, failure: Exception) -> BrigandError:
         if not isinstance(failure, grpc.RpcError):
-            return refusals.unreachable(channel.url, "the connection was closed")
+            return refusals.unreachable(channel.url.address, "the connection was closed")
         status, details = failure.code().value[0], failure.details() or ""
         from_server = any(entry.key == refusals.FROM_SERVER[0] for entry in failure.trailing_metadata() or ())
         error = refusals.error_of(status, details, channel.url, self._server, from_server=from_server)

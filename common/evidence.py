@@ -51,6 +51,11 @@ class Evidence:
         pooled.m2 += np.bincount(groups, self.pulls * (self.means - pooled.means[groups]) ** 2, size)
         return pooled
 
+    def by_arm(self, arms: Array) -> tuple[Array, Self]:
+        """Given each entry's arm: the distinct arms, and the entries of each pooled."""
+        distinct = np.unique(arms)
+        return distinct, self.grouped(distinct.searchsorted(arms), len(distinct))
+
     def padded(self, arms: int) -> "Evidence":
         """The same evidence, followed by unpulled arms up to `arms` in all."""
         return self if len(self) == arms else Evidence.joined([self, Evidence.empty(arms - len(self))])

@@ -31,14 +31,14 @@ def metadata_for(url: JoinUrl) -> tuple[tuple[str, str], ...]:
 def error_of(status: int, details: str, url: JoinUrl, server: ServerUrl, *, from_server: bool) -> errors.BrigandError:
     """`url` is what `server` resolved to when the call's connection was made."""
     if status == UNAVAILABLE and not from_server:
-        return unreachable(url, "the connection failed")
+        return unreachable(url.address, "the connection failed")
     if status in (DEADLINE_EXCEEDED, CANCELLED):
-        return unreachable(url, "it did not answer in time")
+        return unreachable(url.address, "it did not answer in time")
     if status == UNAUTHENTICATED and resolve(server) != url:
-        return unreachable(url, "its secret has just been replaced")
+        return unreachable(url.address, "its secret has just been replaced")
     return _ERROR_OF_STATUS.get(status, errors.UnavailableError)(details)
 
 
-def unreachable(url: JoinUrl, why: str | Exception) -> errors.UnavailableError:
+def unreachable(address: str, why: str | Exception, what: str = "the server") -> errors.UnavailableError:
     said = getattr(why, "strerror", None) or str(why)
-    return errors.UnavailableError(f"cannot reach the server at {url.address}: {said[:1].lower()}{said[1:]}")
+    return errors.UnavailableError(f"cannot reach {what} at {address}: {said[:1].lower()}{said[1:]}")

@@ -34,7 +34,7 @@ def connect(url: JoinUrl) -> socket.socket:
             "if a private authority signed it, name its file in SSL_CERT_FILE"
         ) from None
     except (OSError, UnicodeError) as error:
-        raise unreachable(url, error) from None
+        raise unreachable(url.address, error) from None
     if url.fingerprint and fingerprint_of(certificate_of(connection)) != url.fingerprint:
         connection.close()
         raise AccessError(

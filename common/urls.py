@@ -8,6 +8,7 @@ from urllib.parse import urlsplit
 
 from brigand.common.errors import InputError, UnavailableError
 
+DEFAULT_LISTEN = "127.0.0.1:7070"
 SECURE, INSECURE = "brigand://", "brigand+insecure://"
 ADMIN_PREFIX, AGENT_PREFIX = "admin-", "agent-"
 

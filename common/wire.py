@@ -31,6 +31,12 @@ def unpack_counts(counts: Counts) -> tuple[Array, Evidence]:
     return numbers(counts.arms), unpack_evidence(counts.table)
 
 
+def pooled_counts(handed_in: list[Counts]) -> tuple[Array, Evidence]:
+    """The arms that appear in any of these counts, and the evidence for each from all of them."""
+    joined = Evidence(*np.concatenate([unpack_rows(counts.table, 3) for counts in handed_in], axis=1))
+    return joined.by_arm(numbers([arm for counts in handed_in for arm in counts.arms]))
+
+
 def numbers(repeated: Sequence[int]) -> Array:
     return np.array(repeated[:], np.int64)
 

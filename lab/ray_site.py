@@ -16,6 +16,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from brigand.agent.worker import Worker
 from brigand.common.errors import BrigandError, ExperimentError, InputError, UnavailableError
 from brigand.common.plugins import one_line
+from brigand.common.refusals import unreachable
 from brigand.common.spec import Spec
 from brigand.common.trust import CONNECT_TIMEOUT_S, connect
 from brigand.common.urls import resolve, split_address
@@ -50,8 +51,7 @@ def _address_facing(address: str) -> str:
         with socket.create_connection(head, CONNECT_TIMEOUT_S) as probe:
             return str(probe.getsockname()[0])
     except OSError as error:
-        why = (error.strerror or str(error)).lower()
-        raise UnavailableError(f"cannot reach the Ray cluster at {address}: {why}") from None
+        raise unreachable(address, error, "the Ray cluster") from None
 
 
 def _connect(address: str, *, ship_folder: bool) -> None:

@@ -6,12 +6,12 @@ import numpy as np
 
 from brigand.common.evidence import Array
 from brigand.common.referee import Referee
-from brigand.common.wire import numbers, pack_counts, pack_rows, unpack_evidence
+from brigand.common.wire import numbers, pack_counts, pack_rows, pooled_counts, unpack_evidence
 from brigand.proto.experiment_pb2 import Definition
 from brigand.proto.rounds_pb2 import Directive, Report
 from brigand.proto.stored_pb2 import Field, Member, RoundRecord
 from brigand.server.coordinator import Records
-from brigand.server.rounds import RoundsCoordinator, pooled_counts
+from brigand.server.rounds import RoundsCoordinator
 
 SHARED, ELIMINATED = -1, -2
 # Arms move when the busiest agent holds more than this many times an even load.

@@ -8,22 +8,14 @@ import numpy as np
 from brigand.common.definitions import COORDINATOR, Priors, random_stream
 from brigand.common.errors import ConflictError, InputError, StaleError
 from brigand.common.evidence import Array, Evidence
-from brigand.common.wire import numbers, pack_rows, unpack_evidence, unpack_rows
-from brigand.proto.experiment_pb2 import Counts, Definition
+from brigand.common.wire import pack_rows, pooled_counts, unpack_evidence, unpack_rows
+from brigand.proto.experiment_pb2 import Definition
 from brigand.proto.families_pb2 import Prior
 from brigand.proto.rounds_pb2 import Directive, JoinRequest, Report, Welcome
 from brigand.proto.stored_pb2 import Member, RoundRecord, Run
 from brigand.server.coordinator import Coordinator, Records
 from brigand.server.failures import Failures
 from brigand.server.roster import Roster
-
-
-def pooled_counts(handed_in: list[Counts]) -> tuple[Array, Evidence]:
-    """The arms that appear in any of these counts, and the evidence for each from all of them."""
-    pulled = numbers([arm for counts in handed_in for arm in counts.arms])
-    arms = np.unique(pulled)
-    joined = Evidence(*np.concatenate([unpack_rows(counts.table, 3) for counts in handed_in], axis=1))
-    return arms, joined.grouped(arms.searchsorted(pulled), len(arms))
 
 
 class RoundsCoordinator(Coordinator):

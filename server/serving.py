@@ -5,7 +5,6 @@ import importlib
 import logging
 import os
 import random
-import shutil
 import socket
 import threading
 from collections.abc import Iterator, Mapping, Sequence
@@ -23,19 +22,18 @@ from grpc_reflection.v1alpha import reflection
 from brigand.common.channels import SERVER_OPTIONS
 from brigand.common.errors import ConflictError, InputError
 from brigand.common.referee import allow_rule
-from brigand.common.urls import resolve, split_address
+from brigand.common.urls import DEFAULT_LISTEN, resolve, split_address
 from brigand.server.gate import Gate
-from brigand.server.identity import CERTIFICATE_FILE, KEY_FILE, SECRETS_FILE, Identity
+from brigand.server.identity import Identity
 from brigand.server.keeper import Keeper
 from brigand.server.pages.calls import Calls, metered
 from brigand.server.pages.door import Door
 from brigand.server.registry import Registry
 from brigand.server.services import Services, open_services
-from brigand.server.store import Store, copy_database
+from brigand.server.store import Store
 
 log = logging.getLogger(__name__)
 
-DEFAULT_LISTEN = "127.0.0.1:7070"
 TICK_S = 0.5
 UNWIND_S = 1.0
 
@@ -195,16 +193,3 @@ async def _keep_time(keeper: Keeper, identity: Identity, checkup: health.aio.Hea
             await checkup.set("", status.NOT_SERVING if keeper.failure else status.SERVING)
         except Exception:
             log.exception("housekeeping failed")
-
-
-def back_up(folder: Path, target: Path) -> None:
-    """Make `target` a data folder that a server can start on, even while one runs on `folder`."""
-    if not (folder / SECRETS_FILE).exists():
-        raise InputError(f"{folder} is not a server's data folder")
-    if target.exists() and any(target.iterdir()):
-        raise InputError(f"{target} is not empty; back up to a new folder")
-    target.mkdir(0o700, parents=True, exist_ok=True)
-    for database in folder.glob("*.sqlite"):
-        copy_database(database, target / database.name)
-    for name in (CERTIFICATE_FILE, KEY_FILE, SECRETS_FILE):
-        shutil.copy(folder / name, target / name)

@@ -45,13 +45,6 @@ def open_database(path: Path, migrations: Sequence[str]) -> sqlite3.Connection:
     return database
 
 
-def copy_database(source: Path, target: Path) -> None:
-    """A consistent copy, even while a server writes to the source."""
-    target.touch(0o600)
-    with closing(sqlite3.connect(source)) as original, closing(sqlite3.connect(target)) as copy:
-        original.backup(copy)
-
-
 @dataclass(frozen=True)
 class Change:
     """What one commit does to one experiment."""
