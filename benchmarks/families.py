@@ -163,18 +163,18 @@ def real_series(scenarios: Path) -> None:
 def misleading(runs: int = 100) -> None:
     """The 50 tasks are played once, and every run starts from the prior that they left."""
 
-    def row(algorithm: str, agents: int, horizon: int) -> Row:
+    def row(usual: Array, changed: Array, algorithm: str, agents: int, horizon: int) -> Row:
         def task(means: Array, seed: int) -> Any:
             spec = Spec(algorithm=algorithm, agents=agents, horizon=horizon, seed=seed, family="f")
-            return define("task", spec, ArmsTable(list("abcdefghij"), means.tolist()))
+            return define("task", spec, ArmsTable(list(map(str, range(len(means)))), means.tolist()))
 
         with closing(Library.in_memory()) as library:
             for seed in range(50):
-                play_in_family(task(SPREAD, seed), library)
-            prior = library.call(methods.ASK, request_for(task(SPREAD, 0)))
+                play_in_family(task(usual, seed), library)
+            prior = library.call(methods.ASK, request_for(task(usual, 0)))
         alone, misled, lost = [], [], []
         for seed in range(50, 50 + runs):
-            swapped = task(SPREAD[[9, *range(1, 9), 0]], seed)
+            swapped = task(changed, seed)
             alone.append(play(swapped).totals.pulls @ gaps(swapped))
             swapped.prior.CopyFrom(prior)
             played = play(swapped)
@@ -184,7 +184,10 @@ def misleading(runs: int = 100) -> None:
 
     header = ["Algorithm", "Agents", "Horizon", "Regret alone", "misled", "Best lost", "Best found"]
     settings = [("elimination", 2, 1_000), ("elimination", 8, 100_000), ("paper", 2, 1_000), ("pooled", 2, 1_000)]
-    _print_table(f"After 50 tasks the best and worst of 10 arms swap, {runs} runs", header, (row(*s) for s in settings))
+    rows = (row(SPREAD, SPREAD[[9, *range(1, 9), 0]], *setting) for setting in settings)
+    _print_table(f"After 50 tasks the best and worst of 10 arms swap, {runs} runs", header, rows)
+    rows = (row(np.array([0.04, 0.058]), np.array([0.12, 0.058]), name, 2, 5_000) for name in ("elimination", "pooled"))
+    _print_table(f"After 50 tasks an arm at 4% rises to 12%, past one at 5.8%, {runs} runs", header, rows)
 
 
 def cost(sizes: Sequence[int] = (100, 100_000), calls: int = 500) -> None:

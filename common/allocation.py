@@ -5,7 +5,8 @@ import numpy as np
 from brigand.common.evidence import Array, Evidence
 from brigand.common.posteriors import Posterior
 from brigand.common.quadrature import chances_of_best
-from brigand.common.rewards import ArmPriors, RewardModel
+from brigand.common.rewards import ArmPriors, Gaussian, RewardModel
+from brigand.common.shrinkage import fitted_priors
 
 # Thompson sampling explores more than it needs to; drawing from a sharper posterior costs less.
 SHARPNESS = 1.25
@@ -14,33 +15,38 @@ SHARPNESS = 1.25
 LEARNED_SHARPNESS = 4.5
 # The floor leaves an arm alone until the leader has this many times its pulls; Thompson sampling covers the rest.
 HEAD_START = 16
-# However bad a learned prior says an arm is, it gets a pull for each factor of e by which all pulls exceed this.
-FIRST_DOUBT_PULLS = 200
+# A learned prior may be wrong, and would never find out about an arm that it starves. So once there are more than
+# this many pulls, up to this share goes where it would without that prior.
+FIRST_DOUBT_PULLS, DOUBTING_SHARE = 200, 0.05
 
 
 def earning_shares(model: RewardModel, evidence: Evidence, priors: ArmPriors | None) -> Array:
     """Shares that keep regret low: sharpened Thompson sampling, with a floor that keeps it from locking on."""
-    posterior = model.posterior(evidence, priors)
+    posterior, total = model.posterior(evidence, priors), max(float(evidence.pulls.sum()), 1.0)
     sharpness, learned = SHARPNESS, priors is not None and priors.learned
     if learned:
-        sharpness += LEARNED_SHARPNESS * max(1 - evidence.pulls.sum() / posterior.worth().sum(), 0) ** 2
-    shares = chances_of_best(posterior.sharpened(sharpness))
-    floor = _exploration_floor(posterior, evidence.pulls, doubt_prior=learned)
-    return np.asarray(shares * (1 - floor.sum()) + floor)
+        sharpness += LEARNED_SHARPNESS * max(1 - total / posterior.worth().sum(), 0) ** 2
+    floor = _exploration_floor(posterior.wary(), evidence.pulls, total, hasty=learned or isinstance(model, Gaussian))
+    shares = chances_of_best(posterior.sharpened(sharpness)) * (1 - floor.sum()) + floor
+    if learned and total > FIRST_DOUBT_PULLS:
+        untaught = earning_shares(model, evidence, fitted_priors(model, evidence))
+        shares += DOUBTING_SHARE * (1 - FIRST_DOUBT_PULLS / total) * (untaught - shares)
+    return np.asarray(shares)
 
 
-def _exploration_floor(posterior: Posterior, pulls: Array, *, doubt_prior: bool) -> Array:
+def _exploration_floor(posterior: Posterior, pulls: Array, total: float, *, hasty: bool) -> Array:
     """Shares for the arms with n·KL(their mean, the leader's) < ln(the leader's n / (HEAD_START·n)).
 
     The best arm looks that bad with a chance of about exp(-n·KL), so this keeps the expected cost of overlooking it
-    near the cost of checking.
+    near the cost of checking. Beliefs are `hasty` if they can condemn an arm after a pull or none, as a learned prior
+    can, or a variance that is borrowed from quieter arms.
     """
-    total, means, worth = max(float(pulls.sum()), 1.0), posterior.mean, posterior.worth()
+    means, worth = posterior.mean, posterior.worth()
     leader = means.argmax()
     separation = worth * posterior.divergence(float(means[leader]))
     neglected = separation < np.log(worth[leader] / HEAD_START / worth)
-    if doubt_prior:
-        neglected |= pulls + 1 <= np.log(total / FIRST_DOUBT_PULLS)
+    if hasty:
+        neglected |= pulls + 1 <= np.log(total / len(pulls) / HEAD_START)
     # Enough for a neglected arm's pulls to grow a few times faster than the total.
     floor = neglected * (3 * pulls + 5) / total
     return np.asarray(floor / max(1.0, 2 * floor.sum()))

@@ -29,6 +29,9 @@ class Posterior(Protocol):
     def sharpened(self, factor: float) -> Self:
         """As if there were `factor` times as much evidence."""
 
+    def wary(self) -> Self:
+        """As if no arm's rewards varied less than the leader's: one that seems quiet may have missed a rare prize."""
+
     @property
     def noise(self) -> Array:
         """The estimated variance of one reward."""
@@ -79,6 +82,9 @@ class Beta:
 
     def sharpened(self, factor: float) -> "Beta":
         return Beta(self.alpha * factor, self.beta * factor)
+
+    def wary(self) -> "Beta":
+        return self  # It already allows each rate the most variance that the rate can have.
 
     @property
     def noise(self) -> Array:
@@ -151,6 +157,10 @@ class Student:
 
     def sharpened(self, factor: float) -> "Student":
         return Student(self.mean, self.scale / factor**0.5, self.freedom * factor, self.noise)
+
+    def wary(self) -> "Student":
+        noise = np.maximum(self.noise, self.noise[self.mean.argmax()])
+        return Student(self.mean, self.scale * np.sqrt(noise / self.noise), self.freedom, noise)
 
     def contest_variance(self, rival: float, rival_noise: float) -> Array:
         # A variance estimated from few pulls is often too small, so it is widened until there are enough.

@@ -7,13 +7,15 @@ import numpy as np
 from brigand.common.evidence import Array
 from brigand.common.posteriors import Posterior
 from brigand.common.quadrature import chance_within
+from brigand.common.shrinkage import fitted_priors
 from brigand.server.pooled import PooledCoordinator
 
 # A round adds at most this share to what has been spent, so that it overshoots a sure answer by no more.
 GROWTH = 0.1
 FEWEST_ROUNDS = 80
-# Fewer say too little about how noisy Gaussian rewards are, as when the first few happen to tie.
-FEWEST_PULLS = 20
+# Before a Gaussian search may stop, each arm has shown its own noise, and the winner has had the chance to show any
+# outcome that comes in 2% of pulls.
+RIVAL_PULLS, WINNER_PULLS = 5, 150
 # How strongly a round favours the arms that are worth most to pull.
 GREED = 4
 
@@ -44,22 +46,38 @@ class SearchCoordinator(PooledCoordinator):
         settings, spent = self.settings, self.run.spent
         budget = settings.budget or settings.agents * settings.horizon
         room = (settings.horizon - self.run.current.clock) * len(self.roster)
-        posterior = self.model.posterior(self.totals, self.priors.given(self.totals))[arms]
-        untried = self.totals.pulls[arms] == 0
-        if settings.HasField("stop_at") and not untried.any() and self._is_sure(posterior):
+        beliefs = self._beliefs(arms)
+        winner = int(beliefs[0].mean.argmax())
+        sure = settings.HasField("stop_at") and all(self._is_sure(belief, winner) for belief in beliefs)
+        # Every arm is tried once before any is favoured.
+        owed = np.maximum((self._least_to_stop(arms) if sure else 1) - self.totals.pulls[arms], 0)
+        if sure and not owed.any():
             self._end("sure")
         elif spent >= budget or room <= 0:
-            self._end("budget" if spent >= budget else "horizon")
+            self._end("budget" if settings.budget and spent >= budget else "horizon")
         else:
             slots = sum(member.concurrency for member in self.roster)
-            pulls = min(max(GROWTH * spent, len(arms)), budget / FEWEST_ROUNDS)
+            pulls = min(max(GROWTH * spent, len(arms), owed.sum()), budget / FEWEST_ROUNDS)
             pulls = min(slots * math.ceil(pulls / slots), budget - spent, room)
-            # Every arm is tried once before any is favoured.
-            wanted = untried + max(pulls - untried.sum(), 0) * searching_shares(posterior)
+            wanted = owed + max(pulls - owed.sum(), 0) * np.mean([*map(searching_shares, beliefs)], axis=0)
             self._order(arms, wanted / wanted.sum(), pulls, rng)
 
-    def _is_sure(self, posterior: Posterior) -> bool:
-        doubt = 1 - chance_within(posterior, int(posterior.mean.argmax()), self.settings.tolerance / self.model.unit)
+    def _beliefs(self, arms: Array) -> list[Posterior]:
+        """With a family's prior, also those without it: it may guide half the pulls, but cannot vouch for a winner."""
+        priors = [self.priors.given(self.totals)]
+        if self.priors.initial:
+            priors.append(fitted_priors(self.model, self.totals))
+        return [self.model.posterior(self.totals, each)[arms].wary() for each in priors]
+
+    def _is_sure(self, posterior: Posterior, winner: int) -> bool:
+        doubt = 1 - chance_within(posterior, winner, self.settings.tolerance / self.model.unit)
         # Each doubling of the evidence is another chance for luck to look like certainty, so they share the doubt.
         doublings = math.log2(2 + self.run.spent / len(posterior.mean))
-        return self.pulls >= FEWEST_PULLS and doubt * doublings <= 1 - self.settings.stop_at
+        return doubt * doublings <= 1 - self.settings.stop_at
+
+    def _least_to_stop(self, arms: Array) -> Array | int:
+        """The pulls that each arm needs. Nothing but its own rewards tells how far a Gaussian arm's can stray."""
+        if self.settings.reward != "gaussian":
+            return 1
+        scores = self.model.scores(self.totals[arms])
+        return np.where(scores == scores.max(), WINNER_PULLS, RIVAL_PULLS)

@@ -107,3 +107,9 @@ def test_data_outvotes_a_family_that_misleads(algorithm):
     result = simulate(np.array(series), algorithm=algorithm, horizon=1000, family="f", runs=2)
     assert [run["best_arm"] for run in result.run_table] == ["0", "0"]
     assert result.best_lost == 0
+
+
+@pytest.mark.parametrize("options", [{"algorithm": "pooled", "horizon": 5000}, {"budget": 10_000, "stop_at": 0.95}])
+def test_data_outvotes_a_family_at_the_rates_of_clicks(options):
+    series = np.array([*[[0.04, 0.06]] * 15, [0.12, 0.06]])
+    assert [run["best_arm"] for run in simulate(series, family="f", runs=4, **options).run_table] == ["0"] * 4

@@ -11,6 +11,7 @@ import brigand
 from brigand.agent.policies import make_policy
 from brigand.agent.sources import SimulatedSource
 from brigand.common.defining import define
+from brigand.common.evidence import Evidence
 from brigand.common.rules import Rule
 from brigand.common.spec import Spec
 from brigand.common.tables import ArmsTable
@@ -139,3 +140,35 @@ def test_p_best_is_calibrated(arms):
         right.append(result.best_arm == f"arm-{means.argmax()}")
     assert 0.3 < np.mean(claimed) < 0.95
     assert np.mean(claimed) == pytest.approx(np.mean(right), abs=0.09)
+
+
+# The best arm is the second. Most of its rewards are no better than the others', or are worse.
+LOPSIDED = {
+    "rare sales": lambda arms, rng: 50.0 * (rng.random(len(arms)) < np.array([0.02, 0.05, 0.03])[arms]),
+    "one noisy arm": lambda arms, rng: rng.normal(np.array([0.5, 1, 0.4])[arms], np.where(arms == 1, 5, 0.05)),
+    "rare timeouts": lambda arms, rng: (
+        -rng.normal(100 + 20 * arms, 10) - 5000 * (arms == 0) * (rng.random(len(arms)) < 0.03)
+    ),
+}
+
+
+@pytest.mark.parametrize("draw", LOPSIDED.values(), ids=LOPSIDED)
+@pytest.mark.parametrize(
+    "options",
+    [{"budget": 20_000, "tolerance": 0.1}, {"algorithm": "pooled", "horizon": 50_000}],
+    ids=["search", "pooled"],
+)
+def test_gaussian_rewards_that_are_lopsided_do_not_hide_the_best_arm(draw, options, monkeypatch):
+    def pull(source, arms, counts):
+        slots = np.arange(len(arms)).repeat(counts)
+        return Evidence.of_rewards(slots, draw(arms[slots], source._rng), len(arms))
+
+    monkeypatch.setattr(SimulatedSource, "pull", pull)
+    winners = [play(definition([0] * 3, [1] * 3, agents=1, seed=seed, **options)).leader() for seed in range(40)]
+    assert winners.count(1) >= 38
+
+
+def test_a_search_with_no_budget_ends_at_the_horizon():
+    assert brigand.simulate(arms={"a": 0.5, "b": 0.5}, stop_at=0.999, horizon=20, runs=1, seed=1).endings == {
+        "horizon": 1
+    }
