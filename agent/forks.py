@@ -1,9 +1,11 @@
-"""Tells objects of each fork of this process, without keeping them alive."""
+"""Tells objects of each fork of this process, without keeping them alive, and of its end."""
 
 import os
 import threading
 import weakref
+from collections.abc import Callable
 from functools import partial
+from multiprocessing.util import Finalize
 from typing import Protocol
 
 
@@ -16,11 +18,34 @@ class Forkable(Protocol):
 _watching: weakref.WeakSet[Forkable] = weakref.WeakSet()
 _told: list[Forkable] = []
 _forking = threading.Lock()
+_LAST_THREAD = "brigand-exit"
 
 
 def watch(watcher: Forkable) -> None:
     with _forking:
         _watching.add(watcher)
+
+
+def at_exit(last: Callable[[], None]) -> "Finalize[None]":
+    """Unlike atexit, this also runs in the children that multiprocessing forks."""
+    return Finalize(None, _after_threads, (last,), exitpriority=100)
+
+
+def _after_threads(last: Callable[[], None]) -> None:
+    """Those children run their finalizers before they wait for their threads, which may still be deciding."""
+
+    def busy() -> list[threading.Thread]:
+        return [thread for thread in threading.enumerate() if not thread.daemon and thread.name != _LAST_THREAD]
+
+    def outlast() -> None:
+        while threads := [thread for thread in busy() if thread.is_alive()]:
+            threads[0].join()
+        last()
+
+    if set(busy()) <= {threading.main_thread()}:
+        last()
+    else:
+        threading.Thread(target=outlast, name=_LAST_THREAD, daemon=False).start()
 
 
 def _before() -> None:

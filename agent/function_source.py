@@ -2,13 +2,14 @@
 
 import threading
 import time
-from collections import Counter, deque
+from collections import deque
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
+from brigand.agent.retries import Retries
 from brigand.agent.reward_function import RewardFunction
 from brigand.agent.sources import Source
 from brigand.common.definitions import REWARDS, random_stream, reward_model
@@ -18,9 +19,6 @@ from brigand.common.referee import make_rule
 from brigand.proto.experiment_pb2 import Definition
 from brigand.proto.rounds_pb2 import Report
 
-# An arm that has worked is more likely in a passing outage than broken: it gets more retries, with pauses.
-PROVEN_RETRY_FACTOR = 4
-LONGEST_PAUSE_S = 0.5
 # Agents that replace lost ones count their pulls from far apart.
 INDEXES_PER_LATE_RANK = 2**40
 
@@ -30,6 +28,7 @@ class _Call:
     slot: int  # The arm's position in the batch.
     arm: int
     index: int
+    attempt: int
     pause: float
     deadline: float
     coroutine: Future[Any] | None = None
@@ -66,8 +65,7 @@ class FunctionSource(Source):
         self._batch = _Batch([], [], deque(), 0)
         self._running: set[_Call] = set()
         self._calls = 0
-        self._proven: set[int] = set()
-        self._streaks: Counter[int] = Counter()
+        self._retries = Retries(self._settings.retries)
         self._news, self._barren = Report(), False
         for _ in range(concurrency):
             self._start_worker()
@@ -131,12 +129,11 @@ class FunctionSource(Source):
             if batch.wanted[slot]:
                 batch.turns.append(slot)
             arm = batch.arms[slot]
-            streak = self._streaks[arm] if arm in self._proven else 0
-            pause = min(0.005 * 2 ** min(streak, 10), LONGEST_PAUSE_S) if streak > 1 else 0
+            attempt, pause = self._retries.next_attempt(arm)
             late = self._rank >= agents
             index = self._rank * INDEXES_PER_LATE_RANK + self._calls if late else self._rank + agents * self._calls
             self._calls += 1
-            call = _Call(slot, arm, index, pause, time.monotonic() + pause + self._settings.pull_timeout)
+            call = _Call(slot, arm, index, attempt, pause, time.monotonic() + pause + self._settings.pull_timeout)
             self._running.add(call)
             return call
 
@@ -159,8 +156,7 @@ class FunctionSource(Source):
         else:
             batch.slots.append(call.slot)
             batch.rewards.append(outcome)
-            self._proven.add(call.arm)
-            self._streaks.pop(call.arm, None)
+            self._retries.worked(call.arm)
         if not self._running and not self._has_work:
             self._batch_ended.notify()
 
@@ -170,13 +166,11 @@ class FunctionSource(Source):
         self._news.last_failure = cause
         if call.arm in self.given_up:
             return
-        self._streaks[call.arm] += 1
         if batch.wanted[call.slot]:
             batch.turns.remove(call.slot)
-        if self._streaks[call.arm] > self._settings.retries * (PROVEN_RETRY_FACTOR if call.arm in self._proven else 1):
+        if self._retries.run_out(call.arm, call.attempt):
             self.given_up.add(call.arm)
             self._news.given_up[call.arm] = cause
-            del self._streaks[call.arm]
         else:
             batch.wanted[call.slot] += 1
             batch.turns.appendleft(call.slot)

@@ -74,6 +74,7 @@ class Link:
         return None if isinstance(self.problem, UnavailableError) else self.problem
 
     def flush(self, timeout: float | None) -> None:
+        timeout = timeout and min(timeout, threading.TIMEOUT_MAX)
         with self._progress:
             wanted = self._begun + 1
             self._wake.set()

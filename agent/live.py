@@ -1,7 +1,6 @@
 """`brigand.Agent`: decisions for live traffic. It gives the desk a clock, a lock and a link, and survives forks."""
 
 import math
-import multiprocessing.util
 import os
 import secrets
 import socket
@@ -235,8 +234,7 @@ class Agent:
                     request = RegisterRequest(seed=self._seed_definition, label=f"{socket.gethostname()}:{os.getpid()}")
                     request.token_key = self._own_key
                     self._link = Link(self._server, request, self._desk, self._lock, self._take_view)
-                    # Unlike atexit, this also runs in the children that multiprocessing forks.
-                    self._at_exit = multiprocessing.util.Finalize(None, self.close, exitpriority=100)
+                    self._at_exit = forks.at_exit(self.close)
         return self._link
 
     def _take_view(self, view: View) -> None:

@@ -26,11 +26,14 @@ class RewardFunction:
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
         signature = inspect.signature(function)
-        takes_one, takes_two = (_accepts(signature, count) for count in (1, 2))
-        if not takes_one and not takes_two:
-            raise InputError(f"a reward function takes (arm) or (arm, pull), not {signature}")
+        self._takes_pull = True
         # A second parameter that has a default is the function's own affair, unless it is named for the pull.
-        self._takes_pull = takes_two and (not takes_one or "pull" in signature.parameters)
+        if "pull" in signature.parameters and _accepts(signature, "arm", pull=None):
+            self._function = lambda arm, pull: function(arm, pull=pull)
+        elif _accepts(signature, "arm"):
+            self._takes_pull = False
+        elif not _accepts(signature, "arm", "pull"):
+            raise InputError(f"a reward function takes (arm) or (arm, pull), not {signature}")
 
     def start(self, definition: Definition, arm: int, index: int) -> Any:
         """What it returns or, if it is async, a concurrent Future for that."""
@@ -46,9 +49,9 @@ class RewardFunction:
             return asyncio.run_coroutine_threadsafe(_awaited(outcome), _event_loop())
 
 
-def _accepts(signature: inspect.Signature, arguments: int) -> bool:
+def _accepts(signature: inspect.Signature, *arguments: object, **keywords: object) -> bool:
     try:
-        signature.bind(*range(arguments))
+        signature.bind(*arguments, **keywords)
     except TypeError:
         return False
     return True

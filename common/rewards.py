@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -48,8 +49,12 @@ class RewardModel(ABC):
                 return float(reward)
         except (TypeError, ValueError, ArithmeticError):
             pass
-        wanted = "a finite number" if self.high == MAX_REWARD else f"a number from {self.low:g} to {self.high:g}"
-        raise InputError(f"a reward must be {wanted}, not {reward!r:.60}")
+        if self.high == MAX_REWARD:
+            raise InputError(f"a reward must be a finite number, not {reward!r:.60}")
+        fix = (
+            "; give another reward_range, or gaussian rewards" if isinstance(reward, Real) and reward == reward else ""
+        )
+        raise InputError(f"a reward must be a number from {self.low:g} to {self.high:g}, not {reward!r:.60}{fix}")
 
     @abstractmethod
     def posterior(self, evidence: Evidence, priors: ArmPriors | None = None, noise: float = 0.0) -> Posterior:

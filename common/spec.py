@@ -2,6 +2,7 @@
 
 import difflib
 import os
+import re
 import secrets
 import tomllib
 from collections.abc import Callable, Mapping
@@ -176,7 +177,11 @@ def validated(model: type[Model], options: Mapping[str, Any], origins: Mapping[s
     try:
         return model.model_validate(options)
     except ValidationError as error:
-        problem = error.errors()[0]
+        # Of the kinds that an option may be, the one that fitted furthest has the most to say.
+        problems = error.errors()
+        problem = max(
+            (each for each in problems if each["loc"][:1] == problems[0]["loc"][:1]), key=lambda e: len(e["loc"])
+        )
     if not problem["loc"]:
         raise InputError(problem["msg"].removeprefix("Value error, "))
     key = str(problem["loc"][0])
@@ -186,7 +191,9 @@ def validated(model: type[Model], options: Mapping[str, Any], origins: Mapping[s
         fix = f"did you mean {close[0]}?" if close else f"the options are {', '.join(model.model_fields)}"
         raise InputError(f"{place}unknown option {key!r}; {fix}")
     expected = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
-    raise InputError(f"{place}{key} is {options[key]!r:.80}, but {expected[0].lower()}{expected[1:]}")
+    expected = re.sub(r"[\d.]{20,}", lambda number: f"{float(number[0]):g}", expected)
+    fault = f"has {problem['input']!r:.80}, which" if len(problem["loc"]) > 2 else f"is {options[key]!r:.80}, but"
+    raise InputError(f"{place}{key} {fault} {expected[0].lower()}{expected[1:]}")
 
 
 def terms_of(settings: Settings) -> Terms:
@@ -212,6 +219,8 @@ def spec_for_server(options: dict[str, Any], origins: dict[str, str]) -> Spec:
 
 def _read_options(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
     """A spec file's options, and the line of each. Its arms table is looked for beside it."""
+    if path.suffix.lower() in (".csv", ".tsv"):
+        raise InputError(f"{path} is a table, not a spec file; give it as --arms {path}")
     text = read_text(path)
     try:
         typed = tomllib.loads(text)

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import re
 import secrets
 from collections.abc import Mapping
 from typing import Any
@@ -18,6 +19,8 @@ from brigand.common.tables import ArmsTable
 from brigand.proto.experiment_pb2 import Definition
 
 LISTABLE = ("algorithm", "agents", "horizon", "budget", "delay_ms")
+# 2,500 or 100,000, but not 200,400, which is far likelier to be a list.
+_THOUSANDS = re.compile(r"\d{1,2}(,\d{3})+|\d{3},0\d\d(,\d{3})*")
 MOST_COMBINATIONS = 1_000
 # An arm whose mean is within this share of the range of the means from the best is as good as the best.
 NEAR_BEST = 0.01
@@ -29,6 +32,10 @@ def combinations(spec: SpecFile, keywords: Mapping[str, Any]) -> tuple[list[Spec
     """The specs, which share one seed, and whether any option was a list."""
     options, origins = gather_options(spec, keywords)
     options.setdefault("seed", secrets.randbelow(10**9))
+    for key in ("horizon", "budget"):
+        if isinstance(typed := options.get(key), str) and _THOUSANDS.fullmatch(typed):
+            number, spaced = typed.replace(",", ""), typed.replace(",", ", ")
+            raise InputError(f'{key} {typed} is ambiguous; write {number} for one number, or "{spaced}" for a list')
     lists = {
         key: list(comma_separated(value))
         for key in LISTABLE

@@ -25,6 +25,8 @@ VERSION = version("brigand")
 INTERVAL = (0.025, 0.975)
 # A live agent that has synced within this long counts as connected.
 CONNECTED_S = 10
+# This many decisions may be waiting for their rewards without a note on it.
+UNREWARDED_SLACK = 100
 
 
 def identity(definition: Definition) -> dict[str, Any]:
@@ -60,7 +62,11 @@ def summarizer(coordinator: Coordinator, now: float, *, details: bool = False) -
     def summarize() -> Result:
         facts["pulls"] = dict(zip(names, totals.pulls.astype(np.int64).tolist(), strict=True))
         facts["rewards"] = dict(zip(names, totals.total.tolist(), strict=True))
-        return Result(facts | _appraisal(names, model, evidence, posterior, usable, leader))
+        facts.update(_appraisal(names, model, evidence, posterior, usable, leader))
+        untried = sum(chance or 0 for arm, chance in facts.p_best.items() if facts.means[arm] is None)
+        if untried > 0.05:
+            facts.notes.append(f"Arms with no reward yet could be anything, so {untried:.0%} of the chance is theirs.")
+        return facts
 
     return summarize
 
@@ -125,6 +131,8 @@ def _add_rounds_facts(facts: Result, coordinator: RoundsCoordinator, details: bo
             f"Waiting for {coordinator.awaited} more of {facts.agents} agents; those that have joined go on "
             f"{coordinator.settings.patience:g} s after the last did."
         )
+    if run.failed_calls and not run.failure:
+        facts.notes.append(f"Failed calls are left out of the means. The last was {run.last_failure}")
     if run.never_came:
         facts.notes.append(f"It began without {run.never_came} of its {facts.agents} agents.")
     facts.notes.extend(f"Agent {lost.rank} ({lost.label}) was lost: {lost.fate}." for lost in run.lost[-10:])
@@ -151,5 +159,10 @@ def _add_live_facts(facts: Result, coordinator: LiveCoordinator, now: float, det
     }
     if timeline.only_successes():
         facts.notes.append(ONLY_SUCCESSES)
+    elif (decisions := sum(facts.decisions.values())) > 2 * coordinator.pulls + UNREWARDED_SLACK:
+        facts.notes.append(
+            f"Only {coordinator.pulls:,} of {decisions:,} decisions have a reward, and the others are left out. "
+            "If silence means 0, report it, or use a reward_window."
+        )
     if details:
         facts |= {"round_table": [], "eliminated": [], "agent_table": live_agent_table(coordinator, connected)}

@@ -302,3 +302,39 @@ def test_decisions_of_a_deleted_experiment_do_not_count_in_its_successor(server)
     assert pulls(server).total() == 1
     with pytest.raises(brigand.BrigandError, match="closed"):
         agent.choose()
+
+
+def test_a_childs_threads_may_outlast_its_target(server):
+    script(
+        """
+        import multiprocessing, sys, threading
+        from concurrent.futures import ThreadPoolExecutor
+        from brigand import Agent
+
+        agents, pool = [Agent(name, ["a"], sys.argv[1]) for name in "xy"], ThreadPoolExecutor()
+
+        def decide():
+            for agent in agents:
+                agent.reward(agent.choose(), 1)
+
+        def work():
+            pool.submit(decide).result()
+            threading.Timer(0.5, decide).start()
+
+        child = multiprocessing.get_context("fork").Process(target=work)
+        child.start()
+        child.join()
+        agents[0].flush(float("inf"))
+        """,
+        server.agent_file,
+    )
+    assert pulls(server, "x") == pulls(server, "y") == {"a": 2}
+
+
+def test_status_points_out_decisions_and_arms_without_rewards(server):
+    with Agent("x", ARMS, server.url, reward="gaussian") as agent:
+        for number, decision in enumerate([agent.choose(["a", "b"]) for _ in range(1000)][::20]):
+            agent.reward(decision, 20 + number % 5)
+    silence, untried = server.admin.status("x").notes
+    assert "Only 50 of 1,000 decisions have a reward" in silence
+    assert "Arms with no reward yet" in untried

@@ -106,6 +106,34 @@ def test_a_hung_call_times_out(is_async):
     assert "timed out after 0.5 s" in report.given_up[0]
 
 
+def test_an_outage_is_waited_out_at_any_concurrency_and_for_arms_not_yet_tried():
+    calls, over_at = itertools.count(), []
+
+    def rate_limited(arm):
+        if next(calls) == 0:
+            return 1
+        over_at.append(time.monotonic() + 1)
+        if time.monotonic() < over_at[0]:
+            raise ConnectionError("429")
+        return 1
+
+    definition = define("test", Spec(), ArmsTable(["a", "b"]))
+    source = FunctionSource(RewardFunction(rate_limited), 32, definition, 0)
+    source.pull(np.array([0]), np.array([1]))
+    evidence = source.pull(np.array([0, 1]), np.array([100, 3]))
+    source.stop()
+    assert (evidence.pulls.tolist(), source.given_up) == ([100, 3], set())
+
+
+def test_the_pull_may_be_a_keyword():
+    assert pull(lambda arm, scale=1, *, pull: scale * (pull.arm == arm), [2])[0].total.tolist() == [2]
+
+
+def test_the_result_gives_the_cause_of_calls_that_failed():
+    result = brigand.run(arms=["a", "b"], reward_fn=lambda arm, pull: pull.index % 3 * 0.75, budget=30, agents=1)
+    assert "must be a number from 0 to 1, not 1.5; give another reward_range" in result.notes[0]
+
+
 def test_the_paper_turns_a_fraction_into_a_trial_and_the_default_keeps_it():
     trials, _ = pull(lambda arm: 3, [4000], algorithm="paper", reward_range=(2, 6), seed=1)
     assert trials.means[0] == pytest.approx(3, abs=0.1)

@@ -43,6 +43,12 @@ def test_a_fault_in_a_spec_gets_one_line(text, message):
     [
         ({"agents": 10**6}, "less than or equal to 5000"),
         ({"agents": "four"}, "agents is 'four'"),
+        ({"budget": "2,500"}, "write 2500 for one number"),
+        ({"horizon": "100,000"}, "write 100000 for one number"),
+        ({"arms": {"a": 0.1, "b": "x"}}, "arms has 'x', which should be a valid number"),
+        ({"arms": [1, 2]}, "arms has 1, which should be a valid string"),
+        ({"family": "f", "sigma": 1, "sigma_0": 0, "sigma_q": 1}, "equal to 1e-50$"),
+        ({"spec": "arms.csv"}, "give it as --arms arms.csv"),
         ({"agents": []}, "combinations"),
         ({"algorithm": "ucb"}, "'elimination', 'paper'"),
         ({"algorithm": "paper", "budget": 10}, "need the pooled algorithm"),
