@@ -8,6 +8,7 @@ import typer
 import brigand
 from brigand.cli.fleet import serve_until_signalled
 from brigand.cli.options import Data, Json
+from brigand.common import wording
 from brigand.common.results import Result
 
 app = typer.Typer(help="Show, seed or forget what families of experiments have learned.", no_args_is_help=True)
@@ -62,9 +63,12 @@ def show(
         printing.print_json([family])
         return
     sources = f"{family.real:,} real, {family.simulated:,} simulated, {family.imported:,} imported"
-    print(f"{name}: {family.reward} rewards, {family.tasks:,} tasks ({sources}).")
-    print(f"The prior for {family.prior_for} experiments" + (":\n" if family.new_arm else " is flat so far."))
-    if family.new_arm:
+    print(f"{name}: {family.reward} rewards, {wording.counted(family.tasks, 'task')} ({sources}).")
+    subject = f"The prior for {family.prior_for} experiments"
+    if not family.new_arm:
+        print(f"{subject} is flat until a task of that kind has pulled two arms.")
+    else:
+        print(f"{subject}{', as shares of the reward range' if family.reward == 'bounded' else ''}:\n")
         shown = [*list(family.priors.items())[:ARMS_SHOWN], ("(a new arm)", family.new_arm)]
         printing.print_table(("arm", "mean", "sd", "worth in pulls"), (_row(*arm) for arm in shown))
     if len(family.priors) > ARMS_SHOWN:
@@ -72,8 +76,6 @@ def show(
 
 
 def _row(arm: str, prior: Result) -> tuple[str, ...]:
-    from brigand.common import wording
-
     mean, _ = wording.estimate(prior.mean, [0, prior.sd])
     return arm, mean, f"{prior.sd:.2g}", wording.amount(prior.worth)
 
@@ -94,7 +96,8 @@ def import_(
     if json:
         printing.print_json([tasks])
     else:
-        print(f"{name}: {tasks.added:,} tasks added, {tasks.replaced:,} replaced, {tasks.unchanged:,} unchanged.")
+        added = wording.counted(tasks.added, "task")
+        print(f"{name}: {added} added, {tasks.replaced:,} replaced, {tasks.unchanged:,} unchanged.")
 
 
 @app.command()

@@ -191,4 +191,6 @@ def rotate(data: Data) -> None:
     from brigand.server.identity import replace_secrets
 
     replace_secrets(data)
-    print(f"The old join URLs are void. New ones: {data / 'agent.url'}, {data / 'admin.url'}")
+    when = "" if (data / "agent.url").exists() else ", once a server has started"
+    print(f"The old join URLs are void. New ones{when}: {data / 'agent.url'}, {data / 'admin.url'}")
+    print("Back up again: earlier backups hold the old secrets, and would bring them back.")

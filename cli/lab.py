@@ -20,10 +20,16 @@ def run(options: dict[str, Any], spec: SpecArgument = None, json: Json = False, 
     from brigand.lab import launcher
 
     report = progress.reporter(out)
-    with progress.RunProgress(quiet=json) as observer:
-        results = launcher.run(spec, observer=observer, **options)
-    printing.print_results(results, json=json)
-    report(results)
+    try:
+        with progress.RunProgress(quiet=json) as observer:
+            results = launcher.run(spec, observer=observer, **options)
+    except BaseException as error:
+        results = getattr(error, "result", None)
+        raise
+    finally:
+        if results:
+            printing.print_results(results, json=json)
+            report(results)
 
 
 @app.command()

@@ -11,7 +11,7 @@ from brigand.common.results import Result
 
 ARMS_SHOWN = 10
 # These are for reports, and would swamp a line of JSON.
-_TABLES = ("round_table", "agent_table", "run_table", "task_table", "curve", "eliminated")
+_TABLES = ("round_table", "agent_table", "run_table", "task_table", "curve", "eliminated", "last_pulls")
 
 
 def plain(text: str) -> str:

@@ -11,6 +11,7 @@ from rich.progress import MofNCompleteColumn, Progress
 
 from brigand.cli.printing import plain
 from brigand.common.results import Result
+from brigand.common.wording import counted
 from brigand.proto.experiment_pb2 import Definition
 
 if TYPE_CHECKING:
@@ -34,7 +35,8 @@ def reporter(out: Path | None) -> Callable[[Result | list[Result]], None]:
     """Checks the folder, if there is one, before the work begins; and gives the function that writes the report."""
     if out is None:
         return lambda _: None
-    from brigand.server.pages.report import prepare_folder, write_report
+    from brigand.server.pages.folder import prepare_folder
+    from brigand.server.pages.report import write_report
 
     prepare_folder(out)
     return lambda results: print(plain(f"Wrote {write_report(results, out)} and its tables."), file=sys.stderr)
@@ -71,11 +73,12 @@ class RunProgress(ExitStack):
             self._advance(number - 1, of)
         settings = definition.settings
         size = f"a budget of {settings.budget:,}" if settings.budget else f"{settings.horizon:,} pulls each"
-        self._say(f"{settings.algorithm}: {len(definition.arms):,} arms, {settings.agents} agents, {size}")
+        fleet = f"{counted(len(definition.arms), 'arm')}, {counted(settings.agents, 'agent')}"
+        self._say(f"{settings.algorithm}: {fleet}, {size}")
 
     def news(self, news: Result) -> None:
         if news.awaited and news.awaited != self._awaited:
-            self._say(f"waiting for {news.awaited} more agents")
+            self._say(f"waiting for {counted(news.awaited, 'more agent')}")
         self._awaited = news.awaited
         for row in news.rounds:
             for line in _lines(Result(row)):
@@ -86,8 +89,8 @@ class RunProgress(ExitStack):
 
 def _lines(row: Result) -> Iterator[str]:
     if row.kind == "reallocation":
-        kept = str(row.most_held) if row.fewest_held == row.most_held else f"{row.fewest_held} to {row.most_held}"
-        yield f"stage 1  burn-in       each agent eliminated alone for {row.steps:,} steps, and kept {kept} arms"
+        kept = ("" if row.fewest_held == row.most_held else f"{row.fewest_held:,} to ") + counted(row.most_held, "arm")
+        yield f"stage 1  burn-in       each agent eliminated alone for {row.steps:,} steps, and kept {kept}"
         yield f"stage 2  reallocation  the union of survivors is dealt out     arms left {row.arms_left:,}"
     elif row.kind == "pooled" and row.phase and row.phase % POOLED_ROUNDS_PER_LINE == 0:
         yield f"round {row.phase:<3}  pooled  {row.steps:,} pulls by each agent  arms left {row.arms_left:,}"

@@ -49,7 +49,7 @@ class Families:
         """The numbers of tasks `added`, `replaced` and `unchanged`. A task is known by its name."""
         from brigand.common.tables import read_arms
 
-        tables = read_arms(table)
+        tables = read_arms(table, needs_rates=False)
         if tables[0].task is None or tables[0].successes is None:
             raise InputError(f"{table}: a table of past experiments needs the columns task, arm, successes and trials")
         counts = Counter[str]()

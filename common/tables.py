@@ -56,8 +56,11 @@ def read_text(path: str | os.PathLike[str]) -> str:
     return str(match)
 
 
-def read_arms(path: str | os.PathLike[str]) -> list[ArmsTable]:
-    """One table for each task, in order of first appearance; a single one when there is no `task` column."""
+def read_arms(path: str | os.PathLike[str], *, needs_rates: bool = True) -> list[ArmsTable]:
+    """One table for each task, in order of first appearance; a single one when there is no `task` column.
+
+    Unless it `needs_rates`, an arm may have no trials, as one that a past experiment never showed.
+    """
     sheet = _Sheet(path)
     tasks = _read_tasks(sheet)
     measures = sheet.numbers("mean", "sd", counts=False)
@@ -68,7 +71,7 @@ def read_arms(path: str | os.PathLike[str]) -> list[ArmsTable]:
     for row, sd in enumerate(measures.get("sd", [])):
         if sd < 0:
             raise sheet.cell_error(row, "sd", "is negative; write a standard deviation of 0 or more")
-    rates = _rates(sheet, counts["successes"], counts["trials"]) if counts else None
+    rates = _rates(sheet, counts["successes"], counts["trials"], needs_rates) if counts else None
     numbers = [measures.get("mean", rates), measures.get("sd"), counts.get("successes"), counts.get("trials")]
     passed_on = {title: at for at, title in enumerate(sheet.titles) if title.lower() not in ("", "arm", "task")}
 
@@ -224,14 +227,14 @@ def _name(sheet: _Sheet, row: int, column: str, limit: int) -> str:
     return name
 
 
-def _rates(sheet: _Sheet, successes: list[float], trials: list[float]) -> list[float]:
+def _rates(sheet: _Sheet, successes: list[float], trials: list[float], needed: bool) -> list[float]:
     rates = []
     for row, (won, tried) in enumerate(zip(successes, trials, strict=True)):
-        if tried <= 0:
+        if tried < 0 or (needed and not tried):
             raise sheet.cell_error(row, "trials", "gives no rate; write a count above 0, or delete the row")
         if not 0 <= won <= tried:
             raise sheet.cell_error(
                 row, "successes", f"is not between 0 and the {tried:.15g} trials; correct the counts"
             )
-        rates.append(won / tried)
+        rates.append(won / tried if tried else 0)
     return rates

@@ -29,10 +29,12 @@ def connect(url: JoinUrl) -> socket.socket:
         if url.secret:
             connection = _context(url).wrap_socket(connection, server_hostname=url.host_and_port[0])
     except ssl.SSLCertVerificationError as error:
-        raise AccessError(
-            f"the certificate at {url.address} is not trusted ({error.verify_message}); "
-            "if a private authority signed it, name its file in SSL_CERT_FILE"
-        ) from None
+        fix = (
+            "start the server with --advertise and a host that it names"
+            if "mismatch" in error.verify_message
+            else "if a private authority signed it, name its file in SSL_CERT_FILE"
+        )
+        raise AccessError(f"the certificate at {url.address} is not trusted ({error.verify_message}); {fix}") from None
     except (OSError, UnicodeError) as error:
         raise unreachable(url.address, error) from None
     if url.fingerprint and fingerprint_of(certificate_of(connection)) != url.fingerprint:

@@ -60,6 +60,8 @@ def answer(result: Result) -> str:
         return "No winner can be named." if any(result.pulls.values()) else "No rewards have been handed in."
     mean, interval = estimate(result.means[result.best_arm], result.interval)
     lead = "The best arm so far is" if result.state in UNFINISHED else "The best arm is"
+    if result.winner not in (None, result.best_arm):
+        lead = f"{result.winner} was named the winner, though the best arm by the rewards is"
     return (
         f"{lead} {result.best_arm}: mean {mean} (95% interval {interval}), {chance(result.confidence)} sure to be best."
     )
@@ -79,10 +81,20 @@ def leading_arms(result: Result, most: int) -> list[str]:
     return heapq.nlargest(most, chances, key=standing)
 
 
+def arm_pulls(result: Result, arm: str) -> int:
+    """Those behind its mean: in a series of tasks, the last one's."""
+    return int(result.get("last_pulls", result.pulls)[arm])
+
+
 def arm_cells(result: Result, arm: str) -> tuple[str, str, str, str]:
     """Its pulls, mean, interval and chance of being best."""
     mean, interval = estimate(result.means[arm], result.intervals[arm]) if result.intervals[arm] else ("", "")
-    return f"{result.pulls[arm]:,}", mean, interval, "" if result.p_best[arm] is None else chance(result.p_best[arm])
+    return (
+        f"{arm_pulls(result, arm):,}",
+        mean,
+        interval,
+        "" if result.p_best[arm] is None else chance(result.p_best[arm]),
+    )
 
 
 def fates(result: Result) -> dict[str, str]:
@@ -112,7 +124,7 @@ def figures(result: Result) -> Iterable[tuple[str, str]]:
     if result.expected_loss is not None and result.state != "finished":
         yield "loss", f"{result.expected_loss:.2g} a pull is expected from settling on the best arm now"
     if result.get("pulls_unreported"):
-        yield "lost", f"{result.agents_lost} agents, with up to {result.pulls_unreported:,} pulls unreported"
+        yield "lost", f"{counted(result.agents_lost, 'agent')}, with up to {result.pulls_unreported:,} pulls unreported"
     if result.get("refused"):
         yield "refused", ", ".join(f"{count:,} {reason}" for reason, count in result.refused.items())
     for arm, cause in list(result.get("set_aside", {}).items())[:CAUSES_SHOWN]:
@@ -124,7 +136,8 @@ def figures(result: Result) -> Iterable[tuple[str, str]]:
 def sweep_note(result: Result) -> str:
     over = counted(result.runs, "run") + (f" of {result.tasks} tasks" if "tasks" in result else "")
     spread = "; ± gives the 95% confidence interval" if result.regret_interval else ""
-    return f"Means over {over}, from seed {result.seed}{spread}."
+    family = " Each run's family started empty, and was not stored." if "family" in result.spec else ""
+    return f"Means over {over}, from seed {result.seed}{spread}.{family}"
 
 
 def sweep_table(results: list[Result]) -> tuple[list[str], list[list[str]]]:

@@ -1,9 +1,11 @@
 """`brigand.run`: a real server and M agent processes, for as long as the experiment takes."""
 
 import itertools
+import logging
+import os
 import tempfile
-from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+import time
+from contextlib import ExitStack, closing, suppress
 from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
@@ -11,7 +13,7 @@ import numpy as np
 from brigand.agent.worker import Worker
 from brigand.common.client import Client
 from brigand.common.defining import tables_of
-from brigand.common.errors import ExperimentError, InputError
+from brigand.common.errors import BrigandError, ExperimentError, InputError
 from brigand.common.results import Result
 from brigand.common.spec import BASELINES, Spec, SpecFile
 from brigand.lab import sweep
@@ -22,6 +24,11 @@ from brigand.proto.experiment_pb2 import Definition
 
 if TYPE_CHECKING:
     from brigand.server.serving import Server
+
+log = logging.getLogger(__name__)
+
+# How long a run that is cut short waits for its agents to hand in what they have.
+HAND_IN_S = 2.0
 
 
 class Observer(Protocol):
@@ -37,7 +44,8 @@ class Observer(Protocol):
 def run(spec: SpecFile = None, *, observer: Observer | None = None, **options: Any) -> Any:
     """The Result; means over runs if `runs` is above 1; or a list of either if any option is a list.
 
-    `spec` is a spec file's path, and keywords override it. `reward_fn` may be a function, or its name.
+    `spec` is a spec file's path, and keywords override it. `reward_fn` may be a function, or its name. An exception
+    that cuts the run short, even KeyboardInterrupt, has the result so far, or None, as its attribute `result`.
     """
     specs, listed = sweep.combinations(spec, options)
     tables = tables_of(specs[0])
@@ -46,46 +54,62 @@ def run(spec: SpecFile = None, *, observer: Observer | None = None, **options: A
     if baseline := next((chosen.algorithm for chosen in specs if chosen.algorithm in BASELINES), None):
         raise InputError(f"{baseline} is a baseline, which only `brigand simulate` plays")
     series, runs = [sweep.definitions(chosen, tables) for chosen in specs], specs[0].runs or 1
-    results = []
-    with ExitStack() as stack:
-        site, launcher = stack.enter_context(site_for(specs[0])), None
-        for chosen, tasks in zip(specs, series, strict=True):
-            with closing(site.crew(tasks[0].settings.agents)) as crew:
-                # The server is loaded and started only now, while the first agents load.
-                if launcher is None:
-                    server = stack.enter_context(_local_server(site.host, observer, chosen.family))
-                    client = stack.enter_context(Client(server.admin_url))
-                    launcher = _Launcher(server, client, observer, len(specs) * runs * len(tables))
-                played = [launcher.play_series(crew, chosen, sweep.seeded(tasks, number)) for number in range(runs)]
-            results.append(sweep.over_runs(played) if listed or runs > 1 else played[0])
-    return results if listed else results[0]
+    launcher = _Launcher(observer, len(specs) * runs * len(tables), sweeps=listed or runs > 1)
+    try:
+        with site_for(specs[0]) as site, launcher:
+            for chosen, tasks in zip(specs, series, strict=True):
+                with closing(site.crew(tasks[0].settings.agents)) as crew:
+                    launcher.play_runs(site.host, crew, chosen, tasks)
+    except BaseException as error:
+        vars(error)["result"] = launcher.outcome(listed=listed)
+        raise
+    return launcher.outcome(listed=listed)
 
 
-@contextmanager
-def _local_server(host: str, observer: Observer | None, family: str | None) -> Iterator["Server"]:
-    from brigand.server.serving import Server
-
-    # Without an observer, nobody would learn the pages' address.
-    priors, pages = home() if family else None, "127.0.0.1:0" if observer else False
-    with (
-        tempfile.TemporaryDirectory(prefix="brigand-") as data,
-        Server(data, listen=f"{host}:0", priors=priors, pages=pages) as server,
-    ):
-        yield server
-
-
-class _Launcher:
-    def __init__(self, server: "Server", client: Client, observer: Observer | None, experiments: int) -> None:
-        self._client, self._observer, self._experiments = client, observer, experiments
-        self._agent_url = server.agent_url
+class _Launcher(ExitStack):
+    def __init__(self, observer: Observer | None, experiments: int, *, sweeps: bool) -> None:
+        super().__init__()
+        self._observer, self._experiments, self._sweeps = observer, experiments, sweeps
         self._numbers = itertools.count(1)
-        if observer:
-            observer.serving(server)
+        # The finished runs of each combination of options, and the tasks so far of the run under way.
+        self._finished: list[list[Result]] = []
+        self._tasks: list[Result] = []
 
-    def play_series(self, crew: Crew, spec: Spec, tasks: list[Definition]) -> Result:
-        return sweep.in_series([self._play(crew, spec, task) for task in tasks])
+    def outcome(self, *, listed: bool) -> Result | list[Result] | None:
+        results = [sweep.over_runs(runs) if self._sweeps else runs[0] for runs in self._finished if runs]
+        if results:
+            return results if listed else results[0]
+        return sweep.in_series(self._tasks) if self._tasks else None
 
-    def _play(self, crew: Crew, spec: Spec, definition: Definition) -> Result:
+    def play_runs(self, host: str, crew: Crew, spec: Spec, tasks: list[Definition]) -> None:
+        # The server is loaded and started only now, while the first agents load.
+        if not self._finished:
+            self._serve(host, stores_family=bool(spec.family) and not self._sweeps)
+        self._finished.append([])
+        for number in range(spec.runs or 1):
+            self._tasks = []
+            for task in sweep.seeded(tasks, number):
+                self._play(crew, spec, task)
+            self._finished[-1].append(sweep.in_series(self._tasks))
+            if spec.family and self._sweeps:
+                # Runs that learned from each other could not be compared.
+                self._client.families.forget(spec.family)
+
+    def _serve(self, host: str, *, stores_family: bool) -> None:
+        from brigand.server.serving import Server
+
+        priors = home() if stores_family else None
+        if priors and os.environ.get("BRIGAND_SERVER"):
+            log.warning("run keeps its families in %s, but `brigand family` shows those of BRIGAND_SERVER", priors)
+        data = self.enter_context(tempfile.TemporaryDirectory(prefix="brigand-"))
+        # Without an observer, nobody would learn the pages' address.
+        pages = "127.0.0.1:0" if self._observer else False
+        server = self.enter_context(Server(data, listen=f"{host}:0", priors=priors, pages=pages))
+        self._client, self._agent_url = self.enter_context(Client(server.admin_url)), server.agent_url
+        if self._observer:
+            self._observer.serving(server)
+
+    def _play(self, crew: Crew, spec: Spec, definition: Definition) -> None:
         name, number = definition.name, next(self._numbers)
         if self._experiments > 1:
             definition.name = f"{number} {name}"[:100].strip()
@@ -102,12 +126,31 @@ class _Launcher:
             if not news.over:
                 crew.check()
 
-        result = self._client.wait(definition.name, watch, details=True)
+        def keep(result: Result) -> None:
+            if any(result.pulls.values()):
+                self._tasks.append(_with_regret(definition, Result(result, name=name, delay_ms=spec.delay_ms)))
+
+        try:
+            result = self._client.wait(definition.name, watch, details=True)
+        except BaseException:
+            with suppress(BrigandError):
+                keep(self._stopped(definition.name))
+            raise
+        keep(result)
         if result.failure:
             raise ExperimentError(result.failure)
-        result |= {"name": name, "delay_ms": spec.delay_ms}
-        if result.regret is not None:
-            survivors = ~np.isin(definition.arms[:], result.eliminated)
-            result |= sweep.judged(definition, result.best_arm, survivors)
-            result["curve"] = [[0, 0.0]] + [[row["steps"] * result.agents, row["regret"]] for row in result.round_table]
+
+    def _stopped(self, name: str) -> Result:
+        self._client.stop(name)
+        deadline = time.monotonic() + HAND_IN_S
+        while (result := self._client.status(name, details=True)).state == "stopping" and time.monotonic() < deadline:
+            time.sleep(0.05)
         return result
+
+
+def _with_regret(definition: Definition, result: Result) -> Result:
+    """Adds what only the true means can tell."""
+    if result.regret is not None:
+        result |= sweep.judged(definition, result.best_arm, ~np.isin(definition.arms[:], result.eliminated))
+        result["curve"] = [[0, 0.0]] + [[row["steps"] * result.agents, row["regret"]] for row in result.round_table]
+    return result

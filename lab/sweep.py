@@ -83,7 +83,7 @@ def in_series(results: list[Result]) -> Result:
     series = Result(results[-1], tasks=len(results), seed=results[0].seed)
     series |= {key: sum(task[key] for task in results) for key in SUMMED if series.get(key) is not None}
     series |= {key: float(np.mean([task[key] for task in results])) for key in AVERAGED if key in series}
-    series["pulls"] = _summed([task.pulls for task in results], 1)
+    series["pulls"], series["last_pulls"] = _summed([task.pulls for task in results], 1), results[-1].pulls
     series["task_table"] = [{key: task[key] for key in ("name", "best_arm", "regret", "rounds")} for task in results]
     if series.regret is not None:
         series["curve"] = [[0, 0.0]]

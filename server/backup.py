@@ -2,28 +2,33 @@
 
 import shutil
 import sqlite3
+import tempfile
 from contextlib import closing
 from pathlib import Path
 
-from brigand.common.errors import InputError
-from brigand.server.identity import CERTIFICATE_FILE, KEY_FILE, SECRETS_FILE
+from brigand.common.errors import InputError, UnavailableError
+from brigand.server.identity import CERTIFICATE_FILE, KEY_FILE, SECRETS_FILE, check_data_folder
 
 
 def back_up(folder: Path, target: Path) -> None:
-    """Make `target` a data folder that a server can start on, even while one runs on `folder`."""
-    if not (folder / SECRETS_FILE).exists():
-        raise InputError(f"{folder} is not a server's data folder")
-    if target.exists() and any(target.iterdir()):
-        raise InputError(f"{target} is not empty; back up to a new folder")
+    """Even while a server runs on `folder`. A backup that fails leaves nothing that could be taken for one."""
+    check_data_folder(folder)
+    if target.exists() and not (target.is_dir() and not any(target.iterdir())):
+        raise InputError(f"{target} is not an empty folder; back up to a new one")
     target.mkdir(0o700, parents=True, exist_ok=True)
-    for database in folder.glob("*.sqlite"):
-        _copy_database(database, target / database.name)
-    for name in (CERTIFICATE_FILE, KEY_FILE, SECRETS_FILE):
-        shutil.copy(folder / name, target / name)
+    try:
+        with tempfile.TemporaryDirectory(dir=target) as drafts:
+            copies = [_copy_database(database, Path(drafts, database.name)) for database in folder.glob("*.sqlite")]
+            copies += [Path(shutil.copy(folder / name, drafts)) for name in (CERTIFICATE_FILE, KEY_FILE, SECRETS_FILE)]
+            for copy in copies:
+                copy.rename(target / copy.name)
+    except (sqlite3.Error, OSError) as error:
+        raise UnavailableError(f"cannot back up to {target}: {error}") from None
 
 
-def _copy_database(source: Path, target: Path) -> None:
+def _copy_database(source: Path, target: Path) -> Path:
     """A consistent copy, even while a server writes to the source."""
     target.touch(0o600)
     with closing(sqlite3.connect(source)) as original, closing(sqlite3.connect(target)) as copy:
         original.backup(copy)
+    return target

@@ -59,8 +59,11 @@ def _write_secrets(folder: Path, former_token_keys: list[bytes]) -> str:
 
 def _read_secrets(folder: Path) -> tuple[str, list[bytes]]:
     """The admin's secret, from which the others derive, and the keys for tokens, the current one first."""
-    stored = json.loads((folder / SECRETS_FILE).read_bytes())
-    return stored["admin"], [token_key(stored["admin"]), *map(bytes.fromhex, stored["former_token_keys"])]
+    try:
+        stored = json.loads((folder / SECRETS_FILE).read_bytes())
+        return stored["admin"], [token_key(stored["admin"]), *map(bytes.fromhex, stored["former_token_keys"])]
+    except (ValueError, KeyError, TypeError):
+        raise InputError(f"{folder / SECRETS_FILE} is damaged; restore it, or delete it to get new secrets") from None
 
 
 def _write_urls(folder: Path, admin: JoinUrl) -> None:
@@ -76,10 +79,14 @@ def _write_page_url(folder: Path, url: str, secret: str) -> None:
     write_private(folder / PAGE_FILE, (f"{url}?{PAGE_KEY}={secret}\n" if secret else f"{url}\n").encode())
 
 
-def replace_secrets(folder: Path) -> None:
-    """New URL files. A running server refuses the old secrets within a second; tokens already out stay good."""
+def check_data_folder(folder: Path) -> None:
     if not (folder / SECRETS_FILE).exists():
         raise InputError(f"{folder} is not a server's data folder")
+
+
+def replace_secrets(folder: Path) -> None:
+    """New URL files. A running server refuses the old secrets within a second; tokens already out stay good."""
+    check_data_folder(folder)
     admin = _write_secrets(folder, _read_secrets(folder)[1])
     if (folder / "admin.url").exists() and (url := resolve(folder / "admin.url")).secret:
         _write_urls(folder, replace(url, secret=admin))
@@ -103,7 +110,7 @@ class Identity:
             ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(self.certificate, self.key, password="")
         except OSError as error:
             raise InputError(
-                f"{self.certificate} and {self.key} are not a PEM certificate and its key: {error}"
+                f"{self.certificate} and {self.key} are not a PEM certificate and its unencrypted key: {error}"
             ) from None
         self.reload()
 

@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 from brigand.common.errors import UnavailableError
 from brigand.server.coordinator import Coordinator
@@ -65,6 +66,13 @@ class Keeper:
 
     async def settle(self, debt: Debt) -> None:
         await asyncio.get_running_loop().run_in_executor(self._writer, self._store.settle, debt)
+
+    async def probe(self) -> None:
+        """Learn whether the store has recovered, since a server that is called unhealthy may be sent no more writes."""
+        if self.failure:
+            with suppress(UnavailableError):
+                await asyncio.get_running_loop().run_in_executor(self._writer, self._store.probe)
+                self.failure = None
 
     async def _join(self, commit: list[asyncio.Future[None]]) -> None:
         commit.append(call := asyncio.get_running_loop().create_future())

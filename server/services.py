@@ -78,12 +78,12 @@ class Services:
             **{method: partial(self._courier.relay, method) for method in methods.FAMILIES},
         }
 
-    async def families(self) -> list[Result]:
-        """Empty if the prior service is away."""
+    async def families(self) -> list[Result] | None:
+        """None if the prior service is away."""
         try:
             listing = await self._courier.call(methods.LIST_FAMILIES, FamilyQuery())
         except BrigandError:
-            return []
+            return None
         return [described(family) for family in listing.families]
 
     def _named(self, name: str) -> Coordinator:

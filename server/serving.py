@@ -190,6 +190,7 @@ async def _keep_time(keeper: Keeper, identity: Identity, checkup: health.aio.Hea
         try:
             keeper.tick()
             identity.reload()
+            await keeper.probe()
             await checkup.set("", status.NOT_SERVING if keeper.failure else status.SERVING)
         except Exception:
             log.exception("housekeeping failed")

@@ -86,6 +86,11 @@ class Store:
         with self._transaction():
             self._writer.execute("DELETE FROM debts WHERE uid = ? AND mark = ?", (f"{debt.uid:x}", debt.mark))
 
+    def probe(self) -> None:
+        """A commit that changes nothing. On the thread of `write`."""
+        with self._transaction():
+            self._writer.execute(f"PRAGMA user_version={len(MIGRATIONS)}")
+
     @contextmanager
     def _transaction(self) -> Iterator[None]:
         try:

@@ -13,9 +13,13 @@ from pathlib import Path
 
 import pytest
 from conftest import cli, eventually, free_port
+from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
+from grpc_health.v1.health_pb2_grpc import HealthStub
 
 import brigand
 from brigand import Agent
+from brigand.common.channels import open_channel
+from brigand.common.urls import resolve
 
 ARMS = [f"arm-{number}" for number in range(12)]
 
@@ -147,6 +151,30 @@ def test_a_full_disk_refuses_writes_says_why_and_recovers(server):
         agent.flush()
     status = server.admin.status("x")
     assert (sum(status.pulls.values()), status.state) == (2, "running")
+
+
+def test_health_recovers_from_a_full_disk_without_any_call_that_writes(server):
+    def is_serving():
+        return HealthStub(channel).Check(HealthCheckRequest(), timeout=30).status == HealthCheckResponse.SERVING
+
+    server.admin.create("x")
+    _, unlimited = resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, (4096, resource.RLIM_INFINITY))
+    with pytest.raises(brigand.UnavailableError):
+        server.admin.stop("x")
+    with open_channel(resolve(server.url)) as channel:
+        eventually(lambda: not is_serving())
+        resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, (unlimited, unlimited))
+        eventually(is_serving)
+
+
+def test_a_backup_that_fails_says_why_and_can_be_made_again(server):
+    backup = "backup", "--data", server.data, "copy"
+    done = cli(*backup, status=1, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096)))
+    assert "cannot back up to copy" in done.stderr
+    cli(*backup)
+    assert "once a server has started" in cli("rotate", "--data", "copy").stdout
+    Path("copy/secrets.json").write_text("")
+    assert "secrets.json is damaged" in cli("server", "--data", "copy", status=2).stderr
 
 
 def test_a_second_server_fails_at_once_and_sigterm_ends_the_first_cleanly(server, tmp_path):

@@ -98,6 +98,22 @@ def test_a_series_is_run_as_it_is_simulated(algorithm, spec):
     assert "from 2 earlier tasks" in ran.notes[0]
 
 
+def test_the_runs_of_a_sweep_do_not_learn_from_each_other():
+    Path("tasks.csv").write_text("task,arm,mean\n1,a,0.2\n1,b,0.5\n2,a,0.2\n2,b,0.5\n")
+    options = {"arms": "tasks.csv", "algorithm": "pooled", "family": "f", "agents": 1, "horizon": 40, "seed": 1}
+    expected = brigand.simulate(runs=2, **options).pulls
+    assert [result.pulls for result in brigand.run(delay_ms=[0, 1], runs=2, **options)] == [expected] * 2
+    assert not Path(os.environ["BRIGAND_HOME"]).exists()
+
+
+def test_an_import_may_have_arms_that_were_never_shown():
+    Path("past.csv").write_text("task,arm,successes,trials\n1,a,10,100\n1,b,30,100\n1,c,0,0\n2,a,0,0\n")
+    with open_families(None) as families:
+        assert families.import_table("f", "past.csv").added == 2
+        priors = families.show("f").priors
+    assert priors["a"].mean < priors["c"].mean < priors["b"].mean
+
+
 def test_live_experiments_teach_while_they_run_and_across_a_crash(server):
     assert serve_traffic("first", server.url).probability == pytest.approx(0.5)
     server.kill()

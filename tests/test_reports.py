@@ -74,6 +74,7 @@ def test_an_experiment_that_has_not_begun_has_a_report(server):
     server.admin.create("idle", agents=2)
     write_report(server.admin.status("idle", details=True), "out")
     assert "No rewards have been handed in." in page("out")
+    assert Path("out/rounds.csv").read_text().startswith('"round","kind",')
     with pytest.raises(brigand.InputError, match="details=True"):
         write_report(server.admin.status("idle"), "out")
 
@@ -119,6 +120,7 @@ def test_a_series_of_tasks_lists_them():
     write_report(brigand.run(arms="tasks.csv", agents=1, horizon=500, seed=1), "out")
     assert [(task["name"], task["best_arm"]) for task in rows("out/tasks.csv")] == [("monday", "b"), ("tuesday", "a")]
     assert "tuesday" in page("out")
+    assert sum(int(arm["pulls"]) for arm in rows("out/arms.csv")) == 500
 
 
 def test_the_page_of_a_large_experiment_is_small_and_its_tables_are_whole():
@@ -137,3 +139,18 @@ def test_any_values_fall_inside_their_chart(values, log):
     axis = chart("title", "x", "y", [series("", enumerate(values))], log=log).y
     assert all(0 <= axis.place(value) <= 100 for value in values)
     assert 2 <= len(axis.ticks) <= 8
+
+
+def test_a_report_replaces_an_earlier_one_but_never_the_users_file():
+    Path("arms.csv").write_text(table := "arm,mean,prompt\na,0.5,long\nb,0.4,other\n")
+    assert "would replace your arms.csv" in cli("run", "--arms", "arms.csv", "--out", ".", status=2).stderr
+    assert Path("arms.csv").read_text() == table
+
+    write_report(brigand.run(agents=1, horizon=100), "out")
+    sweep_results = brigand.simulate(horizon=100, runs=1)
+    write_report(sweep_results, "out")
+    assert {path.stem for path in Path("out").glob("*.csv")} == {"summary", "runs", "curves", "arms"}
+    Path("out/runs.csv").write_text("with my remarks")
+    with pytest.raises(brigand.InputError, match=r"your runs\.csv"):
+        write_report(sweep_results, "out")
+    assert Path("out/report.html").exists()

@@ -1,5 +1,6 @@
 """`brigand run` and the commands for many machines, on real processes."""
 
+import json
 import os
 import signal
 import socket
@@ -101,6 +102,35 @@ def test_run_leaves_no_process_behind(spawn, ending, tmp_path):
     assert launcher.wait() != 0
     eventually(lambda: not any(map(alive, pids)))
     assert "Traceback" not in launcher.stderr.read()
+
+
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM])
+def test_a_run_that_is_cut_short_gives_what_was_paid_for(spawn, ending):
+    Path("arms.csv").write_text("arm\na\nb\n")
+    Path("stalls.py").write_text(
+        "import time\n"
+        "def score(arm, pull):\n"
+        "    if pull.index == 37:\n"
+        "        open('stalled', 'w').close()\n"
+        "        time.sleep(600)\n"
+        "    return arm == 'b'\n"
+    )
+    launcher = spawn(
+        *("run", "--arms", "arms.csv", "--reward-fn", "stalls:score", "--agents", 1, "--budget", 5000),
+        *("--json", "--out", "out"),
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),
+    )
+    eventually(Path("stalled").exists)
+    launcher.send_signal(ending)
+    result = json.loads(launcher.communicate()[0])
+    assert (launcher.returncode, result["best_arm"], result["spent"]) == (128 + ending, "b", 37)
+    assert Path("out/report.html").exists()
+
+
+def test_a_run_that_fails_keeps_its_result_on_the_exception():
+    with pytest.raises(brigand.BrigandError, match="every arm") as failure:
+        brigand.run(arms=["a", "b"], reward_fn=lambda arm, pull: 1 if pull.index < 9 else None, agents=1, retries=0)
+    assert sum(failure.value.result.pulls.values()) == 9
 
 
 @pytest.fixture

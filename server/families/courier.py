@@ -10,7 +10,7 @@ from pathlib import Path
 
 from brigand.common import methods
 from brigand.common.connection import Connection
-from brigand.common.errors import BrigandError, ConflictError, InputError, NotFoundError
+from brigand.common.errors import AccessError, BrigandError, ConflictError, InputError, NotFoundError, UnavailableError
 from brigand.common.methods import Method, Reply, Request
 from brigand.proto.experiment_pb2 import Definition
 from brigand.proto.families_pb2 import Delivery, FamilyQuery, Prior
@@ -43,7 +43,12 @@ class Courier:
         """A client's call. One that looks at families sees all that this server has acknowledged."""
         if isinstance(request, FamilyQuery):
             await self._catch_up(request.family)
-        return await self.call(method, request)
+        try:
+            return await self.call(method, request)
+        except AccessError as error:
+            raise AccessError(f"the prior service refused this server ({error}); call that service itself") from None
+        except UnavailableError as error:
+            raise UnavailableError(f"the prior service is away: {error}") from None
 
     async def prior_for(self, definition: Definition) -> Prior:
         """Flat, and saying so, if the service is away."""

@@ -19,6 +19,7 @@ from brigand.common.defining import check_name
 from brigand.common.definitions import FAMILY, random_stream
 from brigand.common.errors import ConflictError, InputError, NotFoundError, UnavailableError
 from brigand.common.methods import Method, Reply, Request
+from brigand.common.wording import counted
 from brigand.proto import families_pb2 as wire
 from brigand.server.families.checks import check_delivery, check_request, check_task
 from brigand.server.families.pools import Pool
@@ -115,11 +116,13 @@ class Library:
         draws = request.hyperparameters.method == "meta-ts"
         prior = pool.prior(request.arms, random_stream(request.seed, FAMILY, 0) if draws else None)
         prior.epoch = self._forgotten(name)[0] + 1
-        prior.note = (
-            f"The prior comes from {pool.tasks:,} earlier task{'s' * (pool.tasks != 1)} of the family {name}."
-            if prior.means
-            else f"The prior is flat: the family {name} has no {_SOURCES[request.simulated]} tasks to learn from yet."
-        )
+        if pool.tasks:
+            prior.note = f"The prior comes from {counted(pool.tasks, 'earlier task')} of the family {name}."
+        else:
+            prior.note = (
+                f"The prior {'comes from the hyperparameters alone' if prior.means else 'is flat'}: "
+                f"the family {name} has no {_SOURCES[request.simulated]} tasks to learn from yet."
+            )
         return prior
 
     def _give(self, delivery: wire.Delivery) -> wire.Receipt:
@@ -165,7 +168,7 @@ class Library:
         """Make the family if it is new. Whoever names it first settles its kind of reward."""
         held = self._sql("SELECT reward FROM families WHERE name = ?", (family,)).fetchone()
         if held and held[0] != reward:
-            raise ConflictError(f"the family {family} has {held[0]} rewards, not {reward}; use another family")
+            raise ConflictError(f"the family {family} has {held[0]} rewards, not {reward}; use another, or forget it")
         if held:
             return
         if self._sql("SELECT count(*) FROM families").fetchone()[0] >= MAX_FAMILIES:

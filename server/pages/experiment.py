@@ -48,9 +48,10 @@ def _all_arms(result: Result) -> Chart | None:
 def _narrowing(result: Result) -> list[Chart | None]:
     rounds = [row for row in result.round_table if row["kind"] not in ("pooled", "final")]
     thetas = {row["phase"]: row["theta"] for row in rounds if row["theta"] is not None}
-    counts = {row["phase"]: row["arms_left"] for row in rounds}
+    counts = ({0: len(result.means)} if rounds else {}) | {row["phase"] or 1: row["arms_left"] for row in rounds}
+    extreme = "largest" if result.spec["goal"] == "maximize" else "smallest"
     return [
-        chart("θ*, the fleet's largest sample", "phase", "θ*", [series("", thetas.items())]),
+        chart(f"θ*, the fleet's {extreme} sample", "phase", "θ*", [series("", thetas.items())]),
         chart("Arms left", "phase", "arms", [series("", counts.items())], log="y"),
     ]
 

@@ -1,32 +1,30 @@
 """A report in a folder: one self-contained page, and tidy tables as CSV and JSON."""
 
 import csv
+import io
 import json
 import os
-import tempfile
 from pathlib import Path
 from typing import Any
 
 from brigand.common import wording
 from brigand.common.errors import InputError
 from brigand.common.results import Result
+from brigand.server.details import AgentRow, RoundRow
 from brigand.server.pages.experiment import experiment_page
+from brigand.server.pages.folder import PAGE, replace_report
 from brigand.server.pages.sweep import options_of, sweep_page
 
 Row = dict[str, Any]
 
 # A spreadsheet would run a cell that starts with one of these.
 _FORMULA_STARTS = ("=", "+", "-", "@")
-
-
-def prepare_folder(folder: str | os.PathLike[str]) -> None:
-    """Make the folder and try it, so that a long run does not end with nowhere to write."""
-    try:
-        Path(folder).mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
-        why = "it is a file" if isinstance(error, FileExistsError) else error.strerror
-        raise InputError(f"cannot write a report in {folder}: {why}") from None
+_COLUMNS_IF_EMPTY = {
+    "rounds": tuple(RoundRow.__annotations__),
+    "agents": tuple(AgentRow.__annotations__),
+    "holdings": ("agent", "arm"),
+    "curves": ("pulls", "regret", "low", "high"),
+}
 
 
 def write_report(results: Result | list[Result], folder: str | os.PathLike[str]) -> Path:
@@ -38,12 +36,11 @@ def write_report(results: Result | list[Result], folder: str | os.PathLike[str])
         page, tables = experiment_page(listed[0]), _experiment_tables(listed[0])
     else:
         raise InputError("a report is made from the result of run, simulate or Client.status(name, details=True)")
-    prepare_folder(folder)
+    texts = {PAGE: page}
     for name, rows in tables.items():
-        _write_table(Path(folder, name), rows)
-    path = Path(folder, "report.html")
-    path.write_text(page, "utf-8")
-    return path
+        texts |= {f"{name}.csv": _csv(name, rows), f"{name}.json": json.dumps(rows) + "\n"}
+    replace_report(folder, texts)
+    return Path(folder, PAGE)
 
 
 def _figures(result: Row) -> Row:
@@ -68,7 +65,12 @@ def _experiment_tables(result: Result) -> dict[str, list[Row]]:
 
 def _arm_row(result: Result, arm: str) -> Row:
     low, high = result.intervals[arm] or (None, None)
-    row = {"arm": arm, "pulls": result.pulls[arm], "rewards": result.rewards[arm], "mean": result.means[arm]}
+    row = {
+        "arm": arm,
+        "pulls": wording.arm_pulls(result, arm),
+        "rewards": result.rewards[arm],
+        "mean": result.means[arm],
+    }
     if "decisions" in result:
         row["decisions"] = result.decisions[arm]
     return row | {"low": low, "high": high, "p_best": result.p_best[arm]}
@@ -86,14 +88,13 @@ def _sweep_tables(results: list[Result]) -> dict[str, list[Row]]:
     return tables
 
 
-def _write_table(stem: Path, rows: list[Row]) -> None:
-    stem.with_suffix(".json").write_text(json.dumps(rows) + "\n")
-    with stem.with_suffix(".csv").open("w", encoding="utf-8", newline="") as file:
-        # All text is quoted, or a spreadsheet that also splits at semicolons would find a formula in `a;=b`.
-        writer = csv.DictWriter(file, {key: None for row in rows for key in row}, quoting=csv.QUOTE_NONNUMERIC)
-        if rows:
-            writer.writeheader()
-        writer.writerows({key: _inert(value) for key, value in row.items()} for row in rows)
+def _csv(name: str, rows: list[Row]) -> str:
+    text, columns = io.StringIO(), {key: None for row in rows for key in row} or _COLUMNS_IF_EMPTY.get(name, ())
+    # All text is quoted, or a spreadsheet that also splits at semicolons would find a formula in `a;=b`.
+    writer = csv.DictWriter(text, columns, quoting=csv.QUOTE_NONNUMERIC)
+    writer.writeheader()
+    writer.writerows({key: _inert(value) for key, value in row.items()} for row in rows)
+    return text.getvalue()
 
 
 def _inert(cell: Any) -> Any:

@@ -87,7 +87,7 @@ class Site:
 
     async def _listing_page(self, after: str) -> str:
         entries = self._registry.listing(after, ROWS_LISTED + 1).entries
-        families = []
+        families = None
         with suppress(TimeoutError):
             families = await asyncio.wait_for(self._services.families(), FAMILIES_PATIENCE_S)
         return await asyncio.to_thread(
