@@ -74,8 +74,8 @@ def lock_in(scenarios):
 def figures(scenarios):
     others = other_tables().items()
     named = {label: {f"arm-{arm}": float(mean) for arm, mean in enumerate(means)} for label, means in others}
-    results = [compared(label, 100, arms=arms, agents=8) for label, arms in named.items()]
-    print_both("other tables", [*results, compared("the demo", 100, agents=8)])
+    results = [compared(label, 400, arms=arms, agents=8) for label, arms in named.items()]
+    print_both("other tables", [*results, compared("the demo", 400, agents=8)])
     if scenarios:
         results = [
             compared(name, runs, arms=scenarios / f"{name}.csv", agents=agents, horizon=horizon)

@@ -16,6 +16,7 @@ def rows(scenarios):
     tables = [
         ("20 arms, 0.005 apart", named(0.6 - 0.005 * np.arange(20)), 200_000),
         ("3 arms: 0.51, 0.50, 0.50", named([0.51, 0.5, 0.5]), 200_000),
+        ("2 arms, 0.005 apart", named([0.505, 0.5]), 1_000_000),
     ]
     if scenarios:
         tables[:0] = [("search-200", scenarios / "search-200.csv", budget) for budget in (20_000, 200_000)]

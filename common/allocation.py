@@ -1,5 +1,7 @@
 """The pooled algorithm: how to share the next pulls among arms, given all that the fleet has seen."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from brigand.common.evidence import Array, Evidence
@@ -22,8 +24,11 @@ FIRST_DOUBT_PULLS, DOUBTING_SHARE = 200, 0.05
 
 def earning_shares(model: RewardModel, evidence: Evidence, priors: ArmPriors | None) -> Array:
     """Shares that keep regret low: sharpened Thompson sampling, with a floor that keeps it from locking on."""
-    posterior, total = model.posterior(evidence, priors), max(float(evidence.pulls.sum()), 1.0)
     sharpness, learned = SHARPNESS, priors is not None and priors.learned
+    if priors is not None and not learned:
+        # This undoes its part of the sharpening, which among thousands of arms would too often bury the best.
+        priors = replace(priors, variance=SHARPNESS * priors.variance)
+    posterior, total = model.posterior(evidence, priors), max(float(evidence.pulls.sum()), 1.0)
     if learned:
         sharpness += LEARNED_SHARPNESS * max(1 - total / posterior.worth().sum(), 0) ** 2
     floor = _exploration_floor(posterior.wary(), evidence.pulls, total, hasty=learned or isinstance(model, Gaussian))

@@ -72,8 +72,10 @@ class SearchCoordinator(PooledCoordinator):
     def _is_sure(self, posterior: Posterior, winner: int) -> bool:
         doubt = 1 - chance_within(posterior, winner, self.settings.tolerance / self.model.unit)
         # Each doubling of the evidence is another chance for luck to look like certainty, so they share the doubt.
-        doublings = math.log2(2 + self.run.spent / len(posterior.mean))
-        return doubt * doublings <= 1 - self.settings.stop_at
+        arms = len(posterior.mean)
+        doublings = math.log2(2 + self.run.spent / arms)
+        # With few rivals to beat, luck has it easier still.
+        return doubt * doublings * max(2 * doublings / arms, 1) <= 1 - self.settings.stop_at
 
     def _least_to_stop(self, arms: Array) -> Array | int:
         """The pulls that each arm needs. Nothing but its own rewards tells how far a Gaussian arm's can stray."""

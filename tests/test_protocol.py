@@ -123,6 +123,12 @@ def test_a_search_spends_its_budget_or_stops_when_sure():
     assert (sure.endings, sure.spent < 2000, sure.best_found >= 0.95) == ({"sure": 1}, True, True)
 
 
+def test_luck_rarely_ends_a_search_between_two_equal_arms():
+    result = brigand.simulate(arms={"a": 0.5, "b": 0.5}, budget=2000, stop_at=0.95, agents=1, runs=200, seed=1)
+    # Either arm could be the worse by a hair, and each may be named wrongly in 5% of runs.
+    assert result.endings["sure"] <= 0.1
+
+
 def test_a_tolerance_ends_a_search_among_equals():
     equal = {"a": 0.5, "b": 0.5, "c": 0.5}
     result = brigand.simulate(arms=equal, budget=10**7, tolerance=0.05, runs=10, seed=1)
