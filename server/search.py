@@ -17,7 +17,7 @@ FEWEST_ROUNDS = 80
 # outcome that comes in 2% of pulls.
 RIVAL_PULLS, WINNER_PULLS = 5, 150
 # How strongly a round favours the arms that are worth most to pull.
-GREED = 4
+GREED = 2.5
 
 
 def searching_shares(posterior: Posterior) -> Array:
