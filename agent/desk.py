@@ -128,9 +128,7 @@ class Desk:
         if ticket.experiment == definition.name:
             if refusal := self._book.refusal(ticket.issuer, ticket.serial, ticket.decided, now, now):
                 return self.refuse(refusal)
-            slot = self.learner.slot_of_key.get(ticket.arm)
-            if slot is not None and ticket.uid in (0, definition.uid):
-                self._claimed += (ticket.decided // TICK_S * SLOTS_PER_TICK + slot, reward)
+            self._learn_from(ticket, reward)
             if len(self._claimed) >= MOST_BUFFERED:
                 self.collect(now)
         elif self.outbox is None:
@@ -140,6 +138,11 @@ class Desk:
         elif self.outbox:
             self.outbox.claims.append((ticket, now, reward))
         return None
+
+    def _learn_from(self, ticket: Ticket, reward: float) -> None:
+        slot = self.learner.slot_of_key.get(ticket.arm)
+        if slot is not None and ticket.uid in (0, self.learner.definition.uid):
+            self._claimed += (ticket.decided // TICK_S * SLOTS_PER_TICK + slot, reward)
 
     def refuse(self, reason: str, count: int = 1) -> None:
         if count:
@@ -153,7 +156,7 @@ class Desk:
         return delta
 
     def take_view(self, view: View, now: float) -> None:
-        """Follow the server, which has everything but what is behind the delta in flight."""
+        """Follow the server, which has everything but what is behind the delta in flight, and the claims."""
         assert self.outbox
         self._revisions = Delta(terms_revision=view.terms_revision, evidence_revision=view.evidence_revision)
         if not view.HasField("terms") and not view.evidence:
@@ -166,6 +169,11 @@ class Desk:
             self._book = ClaimBook(self.learner.definition.settings.reward_window)
             for tick, tally in self.outbox.tallies.items():
                 self.learner.add(tick, tally, now)
+            # Under a window those decisions count as 0, so without their clicks the busiest arm would look the worst.
+            for ticket, _, reward in self.outbox.claims:
+                if ticket.experiment == self.learner.definition.name:
+                    self._learn_from(ticket, reward)
+            self.collect(now)
         # The old deck stays in play while the new chances are worked out, so that no `choose` waits for them.
         in_play = self._decks.get(None)
         fresh = self.learner.shares(None) if in_play else None

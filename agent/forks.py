@@ -5,7 +5,7 @@ import threading
 import weakref
 from collections.abc import Callable
 from functools import partial
-from multiprocessing.util import Finalize
+from multiprocessing.util import Finalize, is_exiting
 from typing import Protocol
 
 
@@ -28,6 +28,9 @@ def watch(watcher: Forkable) -> None:
 
 def at_exit(last: Callable[[], None]) -> "Finalize[None]":
     """Unlike atexit, this also runs in the children that multiprocessing forks."""
+    current = threading.current_thread()
+    if is_exiting() and not current.daemon and current is not threading.main_thread():
+        _after_threads(last)  # The finalizers have run already.
     return Finalize(None, _after_threads, (last,), exitpriority=100)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from brigand.agent.retries import Retries
+from brigand.agent.retries import Attempt, Retries
 from brigand.agent.reward_function import RewardFunction
 from brigand.agent.sources import Source
 from brigand.common.definitions import REWARDS, random_stream, reward_model
@@ -26,10 +26,8 @@ INDEXES_PER_LATE_RANK = 2**40
 @dataclass(slots=True, eq=False)
 class _Call:
     slot: int  # The arm's position in the batch.
-    arm: int
+    attempt: Attempt
     index: int
-    attempt: int
-    pause: float
     deadline: float
     coroutine: Future[Any] | None = None
 
@@ -41,6 +39,8 @@ class _Batch:
     # The slots that still want calls, in round-robin order.
     turns: deque[int]
     calls_left: float
+    # Those that want calls, but wait for the outcome of one that is running.
+    held: set[int] = field(default_factory=set)
     slots: list[int] = field(default_factory=list)
     rewards: list[float] = field(default_factory=list)
 
@@ -126,23 +126,24 @@ class FunctionSource(Source):
             slot = batch.turns.popleft()
             batch.wanted[slot] -= 1
             batch.calls_left -= 1
-            if batch.wanted[slot]:
+            attempt = self._retries.attempt(batch.arms[slot])
+            if batch.wanted[slot] and self._retries.goes_singly(attempt.arm):
+                batch.held.add(slot)
+            elif batch.wanted[slot]:
                 batch.turns.append(slot)
-            arm = batch.arms[slot]
-            attempt, pause = self._retries.next_attempt(arm)
             late = self._rank >= agents
             index = self._rank * INDEXES_PER_LATE_RANK + self._calls if late else self._rank + agents * self._calls
             self._calls += 1
-            call = _Call(slot, arm, index, attempt, pause, time.monotonic() + pause + self._settings.pull_timeout)
+            call = _Call(slot, attempt, index, time.monotonic() + attempt.pause + self._settings.pull_timeout)
             self._running.add(call)
             return call
 
     def _make(self, call: _Call) -> Any:
-        if call.pause:
-            time.sleep(call.pause)
+        if call.attempt.pause:
+            time.sleep(call.attempt.pause)
             if self.stopped:
                 return None
-        outcome = self._function.start(self._definition, call.arm, call.index)
+        outcome = self._function.start(self._definition, call.attempt.arm, call.index)
         if isinstance(outcome, Future):
             call.coroutine = outcome
             return outcome.result()
@@ -156,24 +157,33 @@ class FunctionSource(Source):
         else:
             batch.slots.append(call.slot)
             batch.rewards.append(outcome)
-            self._retries.worked(call.arm)
+            self._retries.worked(call.attempt)
+            if call.slot in batch.held:
+                batch.held.remove(call.slot)
+                batch.turns.append(call.slot)
+                self._work_arrived.notify_all()
         if not self._running and not self._has_work:
             self._batch_ended.notify()
 
     def _fail(self, call: _Call, cause: str) -> None:
-        batch = self._batch
+        batch, slot, arm = self._batch, call.slot, call.attempt.arm
         self._news.failed_calls += 1
         self._news.last_failure = cause
-        if call.arm in self.given_up:
+        if arm in self.given_up:
             return
-        if batch.wanted[call.slot]:
-            batch.turns.remove(call.slot)
-        if self._retries.run_out(call.arm, call.attempt):
-            self.given_up.add(call.arm)
-            self._news.given_up[call.arm] = cause
+        if slot in batch.held:
+            batch.held.remove(slot)
+        elif batch.wanted[slot]:
+            batch.turns.remove(slot)
+        if self._retries.run_out(call.attempt):
+            self.given_up.add(arm)
+            self._news.given_up[arm] = cause
+            return
+        batch.wanted[slot] += 1
+        if self._retries.goes_singly(arm) and any(other.slot == slot for other in self._running):
+            batch.held.add(slot)
         else:
-            batch.wanted[call.slot] += 1
-            batch.turns.appendleft(call.slot)
+            batch.turns.insert(len(batch.turns) if self._retries.goes_last(arm) else 0, slot)
             self._work_arrived.notify()
 
     def _abandon_overdue(self) -> float:

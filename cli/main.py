@@ -4,12 +4,16 @@ import io
 import logging
 import signal
 import sys
+import time
 from typing import Annotated
 
 import typer
 
 from brigand.cli import families, fleet, lab
 from brigand.common.errors import BrigandError, InputError
+
+UNWINDING_S = 5
+_signalled_at: list[float] = []
 
 app = typer.Typer(
     help="Thompson sampling for a fleet: every machine decides locally, and all learn as one.",
@@ -37,13 +41,21 @@ def _common(
 ) -> None: ...
 
 
+def _unwind(ending: int, _: object) -> None:
+    """So that a run gives its result and cleans up. A repeat that comes too soon for that is passed over."""
+    if not _signalled_at or time.monotonic() - _signalled_at[0] > UNWINDING_S:
+        _signalled_at[:] = [time.monotonic()]
+        sys.exit(128 + ending)
+
+
 def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace", line_buffering=True)
     logging.basicConfig(format="brigand: %(message)s")
-    # SIGTERM unwinds as Ctrl-C does, so that agent processes and temporary folders go too.
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
+    for ending in (signal.SIGINT, signal.SIGTERM):
+        if signal.getsignal(ending) is not signal.SIG_IGN:
+            signal.signal(ending, _unwind)
     try:
         app(prog_name="brigand")
     except (BrigandError, OSError) as error:

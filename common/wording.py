@@ -37,7 +37,7 @@ def estimate(mean: float, interval: list[float]) -> tuple[str, str]:
     """A mean and its interval, with as many decimals as the interval's width makes meaningful."""
     low, high = interval
     decimals = min(max(1 - math.floor(math.log10(high - low)), 0), 12) if high > low else 6
-    return f"{mean:,.{decimals}f}", f"{low:,.{decimals}f} to {high:,.{decimals}f}"
+    return f"{mean:z,.{decimals}f}", f"{low:z,.{decimals}f} to {high:z,.{decimals}f}"
 
 
 def amount(value: float | None) -> str:
@@ -124,7 +124,7 @@ def figures(result: Result) -> Iterable[tuple[str, str]]:
     if result.expected_loss is not None and result.state != "finished":
         yield "loss", f"{result.expected_loss:.2g} a pull is expected from settling on the best arm now"
     if result.get("pulls_unreported"):
-        yield "lost", f"{counted(result.agents_lost, 'agent')}, with up to {result.pulls_unreported:,} pulls unreported"
+        yield "lost", f"{counted(result.agents_lost, 'agent')}, with about {result.pulls_unreported:,} pulls unreported"
     if result.get("refused"):
         yield "refused", ", ".join(f"{count:,} {reason}" for reason, count in result.refused.items())
     for arm, cause in list(result.get("set_aside", {}).items())[:CAUSES_SHOWN]:

@@ -79,7 +79,12 @@ class _Launcher(ExitStack):
         results = [sweep.over_runs(runs) if self._sweeps else runs[0] for runs in self._finished if runs]
         if results:
             return results if listed else results[0]
-        return sweep.in_series(self._tasks) if self._tasks else None
+        tasks = [task for task in self._tasks if any(task.pulls.values())]
+        if not tasks:
+            return None
+        series = sweep.in_series(tasks)
+        # Its last task may have finished, but the series has not.
+        return Result(series, state="stopped", ending="stopped") if series.state == "finished" else series
 
     def play_runs(self, host: str, crew: Crew, spec: Spec, tasks: list[Definition]) -> None:
         # The server is loaded and started only now, while the first agents load.
@@ -127,8 +132,7 @@ class _Launcher(ExitStack):
                 crew.check()
 
         def keep(result: Result) -> None:
-            if any(result.pulls.values()):
-                self._tasks.append(_with_regret(definition, Result(result, name=name, delay_ms=spec.delay_ms)))
+            self._tasks.append(_with_regret(definition, Result(result, name=name, delay_ms=spec.delay_ms)))
 
         try:
             result = self._client.wait(definition.name, watch, details=True)
@@ -141,11 +145,12 @@ class _Launcher(ExitStack):
             raise ExperimentError(result.failure)
 
     def _stopped(self, name: str) -> Result:
-        self._client.stop(name)
         deadline = time.monotonic() + HAND_IN_S
-        while (result := self._client.status(name, details=True)).state == "stopping" and time.monotonic() < deadline:
-            time.sleep(0.05)
-        return result
+        with suppress(KeyboardInterrupt):
+            self._client.stop(name)
+            while self._client.status(name).state == "stopping" and time.monotonic() < deadline:
+                time.sleep(0.05)
+        return self._client.status(name, details=True)
 
 
 def _with_regret(definition: Definition, result: Result) -> Result:

@@ -56,6 +56,8 @@ def summarizer(coordinator: Coordinator, now: float, *, details: bool = False) -
         _add_rounds_facts(facts, coordinator, details)
     elif isinstance(coordinator, LiveCoordinator):
         _add_live_facts(facts, coordinator, now, details)
+    if definition.settings.reward == "gaussian" and leader is not None and not totals.m2.any():
+        facts.notes.append("No arm's rewards have varied yet, so the intervals may be far too narrow.")
     if ONLY_SUCCESSES in facts.notes:
         leader = None
 

@@ -15,6 +15,12 @@ from scipy import stats
 
 import brigand
 from brigand import Agent
+from brigand.agent.desk import Desk
+from brigand.agent.learner import Learner
+from brigand.agent.tokens import Ticket
+from brigand.common.spec import Terms as Options
+from brigand.proto.experiment_pb2 import Definition
+from brigand.proto.live_pb2 import Terms, View
 
 RATES = {"a": 0.2, "b": 0.5, "c": 0.45}
 
@@ -209,3 +215,18 @@ def test_threads_and_tasks_rewarding_the_same_decisions_count_each_once():
 def test_bad_arguments_are_named(options, message):
     with pytest.raises(brigand.InputError, match=message):
         Agent("x", **options)
+
+
+def test_clicks_that_are_not_yet_sent_outlast_a_view_from_the_server():
+    definition = Definition(
+        name="x", arms=["a", "b"], settings=Options(live=True, reward_window=60).completed(real=True)
+    )
+    desk, now = Desk(Learner(Terms(definition=definition)), np.random.default_rng(0), connected=True), 1.8e9
+    for serial in range(1000):
+        desk.refill(("b",), now)
+        next(desk.cards_among["b",])
+        if serial % 2:
+            desk.claim(Ticket("x", False, 0, 1, serial, desk.learner.keys.item(1), now), 1, now)
+    # So far the server knows of 20 clicks in 100 views of a, and 50 in 100 of b.
+    desk.take_view(View(evidence=np.array([100.0, 100, 20, 50, 16, 25]).tobytes()), now)
+    assert desk.learner.shares(None)[1][1] > 0.99

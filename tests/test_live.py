@@ -313,13 +313,13 @@ def test_a_childs_threads_may_outlast_its_target(server):
 
         agents, pool = [Agent(name, ["a"], sys.argv[1]) for name in "xy"], ThreadPoolExecutor()
 
-        def decide():
+        def decide(agents):
             for agent in agents:
                 agent.reward(agent.choose(), 1)
 
         def work():
-            pool.submit(decide).result()
-            threading.Timer(0.5, decide).start()
+            pool.submit(decide, agents[:1]).result()
+            threading.Timer(0.5, decide, [agents]).start()
 
         child = multiprocessing.get_context("fork").Process(target=work)
         child.start()
@@ -328,7 +328,7 @@ def test_a_childs_threads_may_outlast_its_target(server):
         """,
         server.agent_file,
     )
-    assert pulls(server, "x") == pulls(server, "y") == {"a": 2}
+    assert (pulls(server, "x"), pulls(server, "y")) == ({"a": 2}, {"a": 1})
 
 
 def test_status_points_out_decisions_and_arms_without_rewards(server):

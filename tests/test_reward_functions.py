@@ -125,6 +125,39 @@ def test_an_outage_is_waited_out_at_any_concurrency_and_for_arms_not_yet_tried()
     assert (evidence.pulls.tolist(), source.given_up) == ([100, 3], set())
 
 
+@pytest.mark.parametrize("concurrency", [1, 8])
+def test_an_outage_among_arms_that_are_all_new_costs_none(concurrency):
+    calls, over_at = itertools.count(), []
+
+    def interrupted(arm):
+        if next(calls) >= 2:
+            over_at.append(time.monotonic() + 1)
+        return None if over_at and time.monotonic() < over_at[0] else 1
+
+    definition = define("test", Spec(), ArmsTable([str(number) for number in range(50)]))
+    source = FunctionSource(RewardFunction(interrupted), concurrency, definition, 0)
+    source.pull(np.arange(2), np.ones(2, int))
+    evidence = source.pull(np.arange(2, 50), np.full(48, 2))
+    source.stop()
+    assert (set(evidence.pulls), source.given_up) == ({2}, set())
+
+
+def test_an_arm_that_breaks_is_retried_by_one_call_at_a_time():
+    calls = itertools.count()
+
+    def breaking(arm):
+        works = next(calls) < 40
+        time.sleep(0.01)
+        return 1 if works else None
+
+    _, report = pull(breaking, [10_000], concurrency=32, retries=3)
+    assert (list(report.given_up), report.failed_calls < 150) == ([0], True)
+
+
+def test_one_arm_needs_no_calls():
+    assert brigand.run(arms=["only"], reward_fn=lambda arm: 1, agents=1, horizon=1).ending == "one arm left"
+
+
 def test_the_pull_may_be_a_keyword():
     assert pull(lambda arm, scale=1, *, pull: scale * (pull.arm == arm), [2])[0].total.tolist() == [2]
 
