@@ -149,10 +149,13 @@ class Agent:
         # This is the hot path: the usual case, with no lock and no call. Whatever else it may be is left to `_claim`.
         if type(decision) is Decision and decision._issuer is self._issuer:
             try:
-                if self._low <= reward <= self._high and (
-                    not self._window or time() + self._clock_offset - decision._decided <= self._window
+                value = float(reward)
+                if (
+                    self._low <= value <= self._high
+                    and value == reward
+                    and (not self._window or time() + self._clock_offset - decision._decided <= self._window)
                 ):
-                    entry = decision._cell, float(reward)
+                    entry = decision._cell, value
                     del decision._unrewarded  # Atomic, so it succeeds once however many threads try.
                     self._desk.rewards.extend(entry)
                     return

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from brigand.common import plugins
+from brigand.common.checked_rule import CheckedRule
 from brigand.common.definitions import Priors, reward_model
 from brigand.common.errors import InputError
 from brigand.common.evidence import Array, Evidence
@@ -28,7 +29,8 @@ def make_rule(definition: Definition) -> Rule:
     rule = _RULES.get(settings.rule or settings.algorithm)
     if rule is None:
         raise InputError(f"{definition.name} has a rule of its own: give the server and agents --rule {settings.rule}")
-    return rule(settings.agents, len(definition.arms), settings.horizon)
+    made = rule(settings.agents, len(definition.arms), settings.horizon)
+    return CheckedRule(made) if settings.rule else made
 
 
 @dataclass(slots=True)

@@ -1,8 +1,8 @@
 """The two reward models: how evidence in the user's units, and a prior, become a posterior over scores."""
 
+import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
-from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -42,18 +42,17 @@ class RewardModel(ABC):
     def __init__(self, low: float, high: float, minimize: bool) -> None:
         self.low, self.high, self.minimize = low, high, minimize
 
-    def checked(self, reward: Any) -> float:
+    def checked(self, reward: Any, fix: str = "; give another reward_range, or gaussian rewards") -> float:
         """One reward as a float, or InputError if it is not a number within the range."""
         try:
-            if self.low <= reward <= self.high:
-                return float(reward)
+            value = math.nan if isinstance(reward, str | bytes) else float(reward)
         except (TypeError, ValueError, ArithmeticError):
-            pass
+            value = math.nan
+        if self.low <= value <= self.high:
+            return value
         if self.high == MAX_REWARD:
             raise InputError(f"a reward must be a finite number, not {reward!r:.60}")
-        fix = (
-            "; give another reward_range, or gaussian rewards" if isinstance(reward, Real) and reward == reward else ""
-        )
+        fix = fix if math.isfinite(value) else ""
         raise InputError(f"a reward must be a number from {self.low:g} to {self.high:g}, not {reward!r:.60}{fix}")
 
     @abstractmethod

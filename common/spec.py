@@ -35,7 +35,7 @@ def comma_separated(value: Any) -> Any:
 
 def _as_lists(value: Any) -> Any:
     """A candidate that is one number holds for every arm."""
-    return [[each] if isinstance(each, float) else each for each in value] if isinstance(value, list) else value
+    return [[each] if isinstance(each, int | float) else each for each in value] if isinstance(value, list) else value
 
 
 Share = Annotated[float, Field(gt=0, lt=1)]

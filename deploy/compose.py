@@ -10,6 +10,7 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -69,33 +70,42 @@ def experiment(name: str = "", arms: str = "", **options: str) -> int:
     draft = NOTICE.with_suffix(".draft")
     with draft.open("w") as notice, _holding(draft):
         draft.replace(NOTICE)
-        url, page = (DATA / "agent.url").read_text(), (DATA / "page.url").read_text()
+        url, admin_url, page = ((DATA / f"{role}.url").read_text() for role in ("agent", "admin", "page"))
         _write_secret(AGENT_URL, url, owner=DATA)
         _become_the_user()
         # In the environment, the secret is on no command line.
         os.environ["BRIGAND_SERVER"] = url
+        admin = brigand.Client(admin_url)
+        if (RESULTS / name).exists() or any(entry.name == name for entry in admin.experiments()):
+            raise InputError(f"there has been an experiment {name}; give EXPERIMENT another name, or none")
         try:
-            with brigand.Client() as client:
-                client.create(name, agents=_count_agents(), arms=ARMS if arms else None, **options)
+            admin.create(name, agents=_count_agents(), arms=ARMS if arms else None, **options)
         except InputError as error:
             raise InputError(str(error).replace(str(ARMS), arms)) from None
         notice.write(name)
         notice.flush()
         _write_secret(RESULTS / "page.url", page, owner=RESULTS)
         print(f"Live page: https://{urlsplit(page).netloc} (the link with its secret is in results/page.url)")
-        return _follow(name)
+        with admin:
+            return _follow(name, admin)
 
 
-def _follow(name: str) -> int:
-    with _brigand("status", name, "--wait") as process:
-        _watch(process, until=lambda: not _is_held(JOIN, fcntl.LOCK_EX))
-        try:
-            status = process.wait(LAST_WORD_S)
-        except subprocess.TimeoutExpired:
-            raise ExperimentError("every agent has failed; their logs say why") from None
+def _follow(name: str, admin: brigand.Client) -> int:
+    """Compose stops this container before the agents, so on Ctrl-C they can still hand in what they have."""
+    interrupted, status = threading.Event(), None
+    signal.signal(signal.SIGTERM, lambda *_: interrupted.set())
+    with _brigand("status", name, "--wait") as process, suppress(subprocess.TimeoutExpired):
+        _watch(process, until=lambda: interrupted.is_set() or not _is_held(JOIN, fcntl.LOCK_EX))
+        if interrupted.is_set():
+            admin.stop(name)
+        status = process.wait(LAST_WORD_S)
     os.chdir(RESULTS.parent)
     with _brigand("report", name, out=Path(RESULTS.name, name)) as process:
-        return process.wait() or status
+        process.wait()
+    if status is None and not interrupted.is_set():
+        admin.stop(name)
+        raise ExperimentError("every agent has failed; their logs say why")
+    return 128 + signal.SIGTERM if interrupted.is_set() else process.returncode or status or 0
 
 
 def _count_agents() -> int:

@@ -92,7 +92,9 @@ def main() -> None:
     try:
         users = read_users(options.folder, options.fewest)[: options.users]
     except (OSError, ValueError) as error:
-        raise SystemExit(f"{options.folder} is not an unpacked MovieLens folder: {error}") from None
+        raise SystemExit(
+            f"{options.folder} is not an unpacked MovieLens folder with ratings and movies, as ml-1m is: {error}"
+        ) from None
     if not users:
         raise SystemExit(f"nobody rated {options.fewest} films of each of {', '.join(GENRES)}; lower --fewest")
     compare(users, options.steps, options.seed)

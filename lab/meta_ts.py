@@ -78,7 +78,8 @@ class _MetaLearner(Generic[Hierarchy]):
 
     def receive_reward(self, i: int, t: int, A: int, R: float, episode_finished: bool = False) -> None:
         """Arm `A` gave `R` in task `i`. In episodic order, other tasks learn from it once `episode_finished`."""
-        i, arm, reward = _whole("the task i", i, 0, self.N), _whole("the arm A", A, 0, self.K), self._rewards.checked(R)
+        i, arm = _whole("the task i", i, 0, self.N), _whole("the arm A", A, 0, self.K)
+        reward = self._rewards.checked(R, fix="")
         self._pulls[i, arm] += 1
         self._totals[i, arm] += reward
         self._steps += 1

@@ -3,6 +3,7 @@
 from brigand.agent.policies import make_policy
 from brigand.agent.sources import SimulatedSource
 from brigand.common import methods
+from brigand.common.errors import ExperimentError
 from brigand.proto.experiment_pb2 import Definition
 from brigand.proto.rounds_pb2 import JoinRequest
 from brigand.server.families.deliveries import delivery_of, request_for
@@ -24,6 +25,8 @@ def play(definition: Definition) -> RoundsCoordinator:
     while True:
         for report in reports:
             coordinator.submit(report, now=0)
+        if coordinator.run.failure:
+            raise ExperimentError(coordinator.run.failure)
         if coordinator.run.ending:
             return coordinator
         reports = [policy.follow(member.reply) for policy, member in zip(policies, coordinator.roster, strict=True)]

@@ -2,6 +2,7 @@
 
 import math
 
+from brigand.common.checked_rule import LAST_IDLE_PHASE
 from brigand.common.errors import InputError
 from brigand.common.wire import checked_rows
 from brigand.proto.experiment_pb2 import Counts
@@ -20,9 +21,13 @@ def submit_checked(coordinator: RoundsCoordinator, report: Report, now: float) -
 def _check(coordinator: RoundsCoordinator, member: Member, report: Report) -> None:
     run, arms = coordinator.run, len(coordinator.totals)
     task = run.current.task if report.round > member.joined_round else Directive.DONE
+    # The built-in rules' phases grow geometrically, but a user's may be one pull long.
+    last_phase = LAST_IDLE_PHASE + 1 + (report.clock if coordinator.settings.rule else 0)
     _require(member.reply.clock <= report.clock <= coordinator.settings.horizon, "its clock is outside the horizon")
     _require(max([report.arm, *report.dropped, *report.given_up]) < arms, "it names an unknown arm")
-    _require(report.held <= arms and report.phase <= 100, "it holds more arms, or is in a later phase, than can be")
+    _require(
+        report.held <= arms and report.phase <= last_phase, "it holds more arms, or is in a later phase, than can be"
+    )
     _require(len(set(report.dropped)) == len(report.dropped), "it drops an arm twice")
     _require(report.failed_calls < 2**40, "it has more failed calls than can be")
     _require(0 <= report.latency_ms < math.inf and 0 <= report.regret < math.inf, "its latency or regret cannot be")

@@ -183,7 +183,11 @@ class RoundsCoordinator(Coordinator):
         self._reports = {}
         self._pool(members, reports)
         record = RoundRecord(phase=run.current.phase, ranks=reports, clock=run.current.clock)
-        self._decide(reports, record, random_stream(self.settings.seed, COORDINATOR, run.round))
+        try:
+            self._decide(reports, record, random_stream(self.settings.seed, COORDINATOR, run.round))
+        except InputError as fault:  # Of the user's rule. Every agent must hear of it, not only the last to report.
+            run.failure = str(fault)
+            self._end("failed")
 
         for member, report in zip(members, reports.values(), strict=True):
             member.reply.wait_ms = 1000 * (now - arrivals[member.id][1])

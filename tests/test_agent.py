@@ -8,6 +8,7 @@ import random
 import re
 import threading
 from collections import Counter
+from decimal import Decimal
 
 import numpy as np
 import pytest
@@ -230,3 +231,13 @@ def test_clicks_that_are_not_yet_sent_outlast_a_view_from_the_server():
     # So far the server knows of 20 clicks in 100 views of a, and 50 in 100 of b.
     desk.take_view(View(evidence=np.array([100.0, 100, 20, 50, 16, 25]).tobytes()), now)
     assert desk.learner.shares(None)[1][1] > 0.99
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("reward", [np.float32(0.1), np.float16(3), Decimal("0.1"), 2**60 + 1, np.True_])
+def test_any_kind_of_number_is_a_reward_and_prints_nothing(reward):
+    agent = Agent("x", RATES, reward="gaussian")
+    for handle in (agent.choose(), agent.choose().token):
+        agent.reward(handle, reward)
+        agent.reward(handle, reward)
+    assert agent.status().refused == {"duplicate": 2}

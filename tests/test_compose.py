@@ -38,6 +38,15 @@ def score(arm, pull):
         time.sleep(0.05)
     return float(pull.columns["rate"])
 """
+STALLS = """
+import time
+
+def score(arm, pull):
+    if pull.index == 37:
+        print("stalled")
+        time.sleep(600)
+    return 0.5
+"""
 
 
 def docker(*arguments):
@@ -207,6 +216,17 @@ def test_an_agent_that_is_cut_off_for_thirty_seconds_joins_again(compose):
     assert docker("wait", *compose.containers("experiment"), agent).split() == ["0", "0"]
     result = compose.status("cut")
     assert (result.state, result.best_arm, result.agents_lost, result.regret) == ("finished", "arm-9", 1, None)
+
+
+def test_an_interrupted_experiment_leaves_its_result_and_its_name_is_not_used_again(compose):
+    compose.give("names.csv", "arm\na\nb\n")
+    compose.give("stalls.py", STALLS)
+    compose("up", "--detach", AGENTS=1, EXPERIMENT="halted", ARMS="names.csv", REWARD_FN="stalls:score")
+    eventually(lambda: "stalled" in compose("logs", "agent"))
+    compose("stop")
+    [summary] = json.loads((compose.results / "halted/summary.json").read_text())
+    assert (summary["state"], summary["spent"]) == ("stopped", 37)
+    assert "has been an experiment halted" in compose("up", AGENTS=1, EXPERIMENT="halted")
 
 
 def test_the_profile_keeps_families_in_a_container_of_their_own(compose):

@@ -76,3 +76,37 @@ def test_a_server_and_its_agents_load_only_a_rule_on_their_own_command_lines(uns
     assert "--rule examples.hoeffding:Hoeffding" in cli("agent", "x", *server, status=2).stderr
     cli("agent", "x", *rule, *server)
     assert unstarted_server.admin.status("x").state == "finished"
+
+
+RULES = """
+import brigand, numpy as np
+
+class Capped(brigand.Rule):
+    def quota(self, phase, pulls): return np.maximum(100 - pulls, 0)
+    def margins(self, standing, theta): return 1
+
+class Steady(Capped):
+    def quota(self, phase, pulls): return 2
+
+class Silent(brigand.Rule):
+    def margins(self, standing, theta): pass
+"""
+
+
+@pytest.mark.parametrize("rule", ["rules:Capped", "rules:Steady"])
+def test_a_rule_whose_phases_do_not_grow_reaches_the_horizon(rule):
+    Path("rules.py").write_text(RULES)
+    Path("arms.csv").write_text("arm,mean\na,0.4\nb,0.6\n")
+    (result,) = cli_json("run", "--arms", "arms.csv", "--agents", 1, "--horizon", 1000, "--rule", rule)
+    assert result.pulls == {"a": 500, "b": 500}
+
+
+@pytest.mark.parametrize("command", ["run", "simulate"])
+@pytest.mark.parametrize(("agents", "status"), [(1, 2), (8, 1)], ids=["judged by agents", "judged by the server"])
+def test_a_rule_that_gives_no_number_is_named(command, agents, status):
+    Path("rules.py").write_text(RULES)
+    Path("arms.csv").write_text("arm,mean\na,0.4\nb,0.6\n")
+    done = cli(
+        command, "--arms", "arms.csv", "--agents", agents, "--horizon", 500, "--rule", "rules:Silent", status=status
+    )
+    assert "Silent.margins must give a number" in done.stderr
