@@ -12,6 +12,8 @@ from brigand.common.shrinkage import fitted_priors
 
 # Thompson sampling explores more than it needs to; drawing from a sharper posterior costs less.
 SHARPNESS = 1.25
+# A fitted prior is spared most of that. Among thousands of arms it would bury the best in over 5% of runs.
+FITTED_WIDENING = 1.15
 # A learned prior affords up to this much more, by the square of its share of all that is known. Kept up once the
 # experiment's own pulls dominate, it would lock on to wrong arms.
 LEARNED_SHARPNESS = 4.5
@@ -26,8 +28,7 @@ def earning_shares(model: RewardModel, evidence: Evidence, priors: ArmPriors | N
     """Shares that keep regret low: sharpened Thompson sampling, with a floor that keeps it from locking on."""
     sharpness, learned = SHARPNESS, priors is not None and priors.learned
     if priors is not None and not learned:
-        # This undoes its part of the sharpening, which among thousands of arms would too often bury the best.
-        priors = replace(priors, variance=SHARPNESS * priors.variance)
+        priors = replace(priors, variance=FITTED_WIDENING * priors.variance)
     posterior, total = model.posterior(evidence, priors), max(float(evidence.pulls.sum()), 1.0)
     if learned:
         sharpness += LEARNED_SHARPNESS * max(1 - total / posterior.worth().sum(), 0) ** 2
