@@ -167,7 +167,8 @@ def test_health_recovers_from_a_full_disk_without_any_call_that_writes(server):
         eventually(is_serving)
 
 
-def test_a_backup_that_fails_says_why_and_can_be_made_again(server):
+def test_a_backup_that_fails_says_why_and_can_be_made_again(server, monkeypatch):
+    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")  # Or the limit could leave half a .pyc behind.
     backup = "backup", "--data", server.data, "copy"
     done = cli(*backup, status=1, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096)))
     assert "cannot back up to copy" in done.stderr

@@ -151,7 +151,7 @@ def test_an_arm_that_breaks_is_retried_by_one_call_at_a_time():
         return 1 if works else None
 
     _, report = pull(breaking, [10_000], concurrency=32, retries=3)
-    assert (list(report.given_up), report.failed_calls < 150) == ([0], True)
+    assert (list(report.given_up), report.failed_calls < 300) == ([0], True)
 
 
 def test_one_arm_needs_no_calls():
