@@ -52,13 +52,13 @@ def by_arms(folder, arms):
     options = ["--arms", write_table(folder, arms), "--horizon", 10**7, "--seed", 1]
     yield "`simulate`", command("simulate", *options, "--runs", 1)
     yield "`simulate`, pooled", command("simulate", *options, "--runs", 1, "--algorithm", "pooled")
-    yield "`run --out`", command("run", *options, "--out", folder)
+    yield "`run --out`", command("run", *options, "--out", Path(folder, "report"))
     with brigand_server() as (data, server):
         at = "--server", data / "admin.url"
         yield "`create`", command("create", "x", *options, "--agents", 1, *at)
         yield "`agent`", command("agent", "x", *at)
         yield "`status NAME`", command("status", "x", *at)
-        yield "`report`", command("report", "x", "--out", folder, *at)
+        yield "`report`", command("report", "x", "--out", Path(folder, "report"), *at)
         yield "its page", page(data, server, "experiment?name=x")
 
         def serve_traffic():
@@ -109,7 +109,7 @@ def by_agents(folder, agents):
             assert sum(client.wait("x").pulls.values()) == agents * 100_000
 
         yield "the server, for agents on one event loop", (seconds(play), server_mb(server))
-        yield "`report`", command("report", "x", "--out", folder, "--server", data / "admin.url")
+        yield "`report`", command("report", "x", "--out", Path(folder, "report"), "--server", data / "admin.url")
         yield "its page", page(data, server, "experiment?name=x")
 
 
