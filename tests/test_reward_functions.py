@@ -9,10 +9,13 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
 from conftest import cli, cli_json, eventually
+from hypothesis import given
+from hypothesis import strategies as st
 
 import brigand
 from brigand.agent.function_source import FunctionSource
@@ -152,6 +155,23 @@ def test_an_arm_that_breaks_is_retried_by_one_call_at_a_time():
 
     _, report = pull(breaking, [10_000], concurrency=32, retries=3)
     assert (list(report.given_up), report.failed_calls < 300) == ([0], True)
+
+
+@given(
+    counts=st.lists(st.integers(0, 12), min_size=1, max_size=6),
+    failing=st.lists(st.booleans(), max_size=80),
+    concurrency=st.sampled_from([1, 3, 16]),
+    retries=st.integers(0, 3),
+)
+def test_whatever_fails_each_arm_gets_its_pulls_or_is_given_up(counts, failing, concurrency, retries):
+    def erratic(arm, pull):
+        time.sleep(0)
+        return None if pull.index < len(failing) and failing[pull.index] else 1
+
+    with mock.patch("brigand.agent.retries.FIRST_PAUSE_S", 0):
+        evidence, report = pull(erratic, counts, concurrency, retries=retries, agents=1)
+    for arm, (made, wanted) in enumerate(zip(evidence.pulls, counts, strict=True)):
+        assert made < wanted if arm in report.given_up else made == wanted
 
 
 def test_one_arm_needs_no_calls():
