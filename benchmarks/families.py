@@ -1,6 +1,6 @@
 """What sharing a prior across tasks gains, risks and costs.
 
-python benchmarks/families.py [--scenarios FOLDER] [--only SECTION]
+python -m benchmarks.families [--scenarios FOLDER] [--only SECTION]
 """
 
 import argparse
@@ -16,6 +16,7 @@ import numpy as np
 from scipy.special import expit
 
 import brigand
+from benchmarks import harness
 from brigand.common import methods
 from brigand.common.defining import define
 from brigand.common.definitions import gaps
@@ -36,12 +37,6 @@ TASKS, STEPS = 20, 200
 SPREAD = np.linspace(0.1, 0.9, 10)
 
 Row = Sequence[object]
-
-
-def _print_table(title: str, header: Row, rows: Iterable[Row]) -> None:
-    print(f"\n### {title}\n\n| {' | '.join(map(str, header))} |\n|{'---|' * len(header)}")
-    for row in rows:
-        print(f"| {' | '.join(map(str, row))} |", flush=True)
 
 
 def _mean(values: Any) -> str:
@@ -104,7 +99,7 @@ def _by_service(means: Array, seed: int) -> float:
 def closed_forms(runs: int = 3_000) -> None:
     learners = ("known prior", "AdaTS", "Meta-TS", "no sharing")
     rows = ([k, *(_mean(_all_runs_at_once(*_gaussian_tasks(k, runs), name)) for name in learners)] for k in (2, 4))
-    _print_table(f"Gaussian tasks: total regret ± its standard error, {runs:,} runs", ["Arms", *learners], rows)
+    harness.table(f"Gaussian tasks: total regret ± its standard error, {runs:,} runs", ["Arms", *learners], rows)
 
 
 def service(runs: int = 100) -> None:
@@ -115,7 +110,7 @@ def service(runs: int = 100) -> None:
         return arms, _mean(ada), _mean(meta), _mean(served), f"{np.mean(served) / np.mean(meta):.2f}"
 
     header = ["Arms", "class, ada-ts", "class, meta-ts", "service, told nothing", "service / meta-ts"]
-    _print_table(f"The classes and the service on the first {runs} of those runs", header, map(row, (2, 4)))
+    harness.table(f"The classes and the service on the first {runs} of those runs", header, map(row, (2, 4)))
 
 
 def _compared(name: str, table: Path, algorithm: str, horizon: int, runs: int) -> Row:
@@ -146,7 +141,7 @@ def _print_comparisons(title: str, tables: Iterable[tuple[str, Path]]) -> None:
         "in a family",
     ]
     settings = [("pooled", 1_000, 1), ("elimination", 1_000, 4), ("elimination", 100_000, 2)]
-    _print_table(title, header, (_compared(*table, *setting) for table in tables for setting in settings))
+    harness.table(title, header, (_compared(*table, *setting) for table in tables for setting in settings))
 
 
 def made_series() -> None:
@@ -185,9 +180,9 @@ def misleading(runs: int = 100) -> None:
     header = ["Algorithm", "Agents", "Horizon", "Regret alone", "misled", "Best lost", "Best found"]
     settings = [("elimination", 2, 1_000), ("elimination", 8, 100_000), ("paper", 2, 1_000), ("pooled", 2, 1_000)]
     rows = (row(SPREAD, SPREAD[[9, *range(1, 9), 0]], *setting) for setting in settings)
-    _print_table(f"After 50 tasks the best and worst of 10 arms swap, {runs} runs", header, rows)
+    harness.table(f"After 50 tasks the best and worst of 10 arms swap, {runs} runs", header, rows)
     rows = (row(np.array([0.04, 0.058]), np.array([0.12, 0.058]), name, 2, 5_000) for name in ("elimination", "pooled"))
-    _print_table(f"After 50 tasks an arm at 4% rises to 12%, past one at 5.8%, {runs} runs", header, rows)
+    harness.table(f"After 50 tasks an arm at 4% rises to 12%, past one at 5.8%, {runs} runs", header, rows)
 
 
 def cost(sizes: Sequence[int] = (100, 100_000), calls: int = 500) -> None:
@@ -219,7 +214,7 @@ def cost(sizes: Sequence[int] = (100, 100_000), calls: int = 500) -> None:
     medians = np.median(times, axis=0)
     rows = [[f"{size:,}", *(f"{ms:.3f}" for ms in row)] for size, row in zip(sizes, medians, strict=True)]
     rows.append(["ratio", *(f"{ratio:.2f}" for ratio in medians[1] / medians[0])])
-    _print_table("Median ms a call, 8 arms, on disk", ["Tasks", "Serve a prior", "Add a task", "Replace a task"], rows)
+    harness.table("Median ms a call, 8 arms, on disk", ["Tasks", "Serve a prior", "Add a task", "Replace a task"], rows)
 
 
 SECTIONS = {section.__name__: section for section in (closed_forms, service, made_series, misleading, cost)}
