@@ -22,7 +22,7 @@ def _check(coordinator: RoundsCoordinator, member: Member, report: Report) -> No
     run, arms = coordinator.run, len(coordinator.totals)
     task = run.current.task if report.round > member.joined_round else Directive.DONE
     # The built-in rules' phases grow geometrically, but a user's may be one pull long.
-    last_phase = LAST_IDLE_PHASE + 1 + (report.clock if coordinator.settings.rule else 0)
+    last_phase = LAST_IDLE_PHASE + (report.clock + 1 if coordinator.settings.rule else 0)
     _require(member.reply.clock <= report.clock <= coordinator.settings.horizon, "its clock is outside the horizon")
     _require(max([report.arm, *report.dropped, *report.given_up]) < arms, "it names an unknown arm")
     _require(
