@@ -15,7 +15,7 @@ from typing import NoReturn
 
 import numpy as np
 
-from brigand.agent.worker import Worker
+from brigand.agent.rounds.worker import Worker
 from brigand.common.errors import BrigandError
 
 

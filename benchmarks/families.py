@@ -17,20 +17,18 @@ from scipy.special import expit
 
 import brigand
 from benchmarks import harness
-from brigand.common import methods
-from brigand.common.defining import define
-from brigand.common.definitions import gaps
-from brigand.common.evidence import Array
-from brigand.common.spec import Spec
-from brigand.common.tables import ArmsTable
-from brigand.common.wire import pack_rows
+from brigand.common.algorithms.meta_ts import GaussianHierarchy
+from brigand.common.rpc import methods
+from brigand.common.spec.definition import define
+from brigand.common.spec.options import Spec
+from brigand.common.spec.tables.arms import ArmsTable
+from brigand.common.stats.evidence import Array
+from brigand.common.stats.packing import pack_rows
+from brigand.common.stats.regret import gaps
 from brigand.lab.simulator import play, play_in_family
 from brigand.proto.families_pb2 import Delivery, History, PriorRequest, Task
-from brigand.server.details import holders
-from brigand.server.elimination import ELIMINATED
-from brigand.server.families.closed_forms import GaussianHierarchy
 from brigand.server.families.deliveries import request_for
-from brigand.server.families.library import Library
+from brigand.server.families.service import FamilyService
 
 PAGE = GaussianHierarchy(sigma=1, sigma_0=0.1, sigma_q=0.5)
 TASKS, STEPS = 20, 200
@@ -163,7 +161,7 @@ def misleading(runs: int = 100) -> None:
             spec = Spec(algorithm=algorithm, agents=agents, horizon=horizon, seed=seed, family="f")
             return define("task", spec, ArmsTable(list(map(str, range(len(means)))), means.tolist()))
 
-        with closing(Library.in_memory()) as library:
+        with closing(FamilyService.in_memory()) as library:
             for seed in range(50):
                 play_in_family(task(usual, seed), library)
             prior = library.call(methods.ASK, request_for(task(usual, 0)))
@@ -174,7 +172,7 @@ def misleading(runs: int = 100) -> None:
             swapped.prior.CopyFrom(prior)
             played = play(swapped)
             misled.append(played.totals.pulls @ gaps(swapped))
-            lost.append((holders(played)[0] == ELIMINATED, played.leader() == 0))
+            lost.append((played.eliminated()[0], played.leader() == 0))
         return algorithm, agents, f"{horizon:,}", _mean(alone), _mean(misled), *(f"{x:.1%}" for x in np.mean(lost, 0))
 
     header = ["Algorithm", "Agents", "Horizon", "Regret alone", "misled", "Best lost", "Best found"]
@@ -194,13 +192,13 @@ def cost(sizes: Sequence[int] = (100, 100_000), calls: int = 500) -> None:
         table = pack_rows([pulls, rng.binomial(500, rng.beta(20, 180, len(arms))), 0 * pulls])
         return Task(name=name, version=version, arms=arms, table=table)
 
-    def timed(library: Library, method: methods.Method[Any, Any], request: Any) -> float:
+    def timed(library: FamilyService, method: methods.Method[Any, Any], request: Any) -> float:
         started = time.perf_counter()
         library.call(method, request)
         return 1000 * (time.perf_counter() - started)
 
     with tempfile.TemporaryDirectory() as small, tempfile.TemporaryDirectory() as large:
-        libraries = [Library.in_folder(Path(folder)) for folder in (small, large)]
+        libraries = [FamilyService.in_folder(Path(folder)) for folder in (small, large)]
         for library, size in zip(libraries, sizes, strict=True):
             for first in range(0, size, 100):
                 library.call(methods.IMPORT, History(family="f", tasks=[task(str(first + n)) for n in range(100)]))

@@ -11,7 +11,7 @@ import numpy as np
 
 import brigand
 from benchmarks.harness import brigand_server, process, table
-from brigand.lab.crew import LocalCrew
+from brigand.lab.worker_pool import LocalWorkerPool
 
 BARE = [sys.executable, "-m", "benchmarks.bare"]
 
@@ -35,11 +35,11 @@ def bare_ms(agents, how):
 def round_ms(url, agents, experiments=8):
     """The median max-sample round. Equal arms keep every agent in such rounds to the end."""
     times = []
-    with brigand.Client(url) as client, closing(LocalCrew(agents - 1)) as crew:
+    with brigand.Client(url) as client, closing(LocalWorkerPool(agents - 1)) as worker_pool:
         for _ in range(experiments):
             NAMES.append(name := f"rounds-{len(NAMES)}")
             client.create(name, arms={f"arm-{n}": 0.5 for n in range(10 * agents)}, agents=agents, horizon=10**12)
-            crew.assign(brigand.Worker(name, url))
+            worker_pool.assign(brigand.Worker(name, url))
             SENT.clear()
             TimedWorker(name, url).run()
             rows = client.wait(name, details=True).round_table

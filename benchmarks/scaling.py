@@ -15,10 +15,10 @@ import numpy as np
 
 import brigand
 from benchmarks.harness import BRIGAND, brigand_server, peak_mb, seconds, table
-from brigand.agent.policies import make_policy
-from brigand.agent.sources import SimulatedSource
-from brigand.common import channels, methods, refusals
-from brigand.common.urls import resolve
+from brigand.agent.rounds.policies import make_policy
+from brigand.agent.sources.base import SimulatedSource
+from brigand.common.rpc import channels, methods, status
+from brigand.common.rpc.urls import resolve
 from brigand.proto.rounds_pb2 import Directive, JoinRequest, Seat
 
 
@@ -80,7 +80,7 @@ async def play_fleet(url, agents):
     async def play(number):
         def bound(kind, method):
             call = getattr(link, kind)(method.path, method.request.SerializeToString, method.reply.FromString)
-            return partial(call, metadata=refusals.metadata_for(url))
+            return partial(call, metadata=status.metadata_for(url))
 
         async with grpc.aio.secure_channel(url.address, credentials, options) as link:
             async with connecting:

@@ -11,9 +11,9 @@ import numpy as np
 import brigand
 from benchmarks.harness import brigand_server, fresh_arms, process, table
 from benchmarks.rounds import BARE
-from brigand.common import channels, methods, refusals
-from brigand.common.timeline import TICK_S, arm_keys
-from brigand.common.urls import resolve
+from brigand.common.live.timeline import TICK_S, arm_keys
+from brigand.common.rpc import channels, methods, status
+from brigand.common.rpc.urls import resolve
 from brigand.proto.experiment_pb2 import Definition
 from brigand.proto.live_pb2 import Delta, RegisterRequest, Registration, View
 
@@ -88,7 +88,7 @@ async def real_handler(arms):
         client.create("syncs", arms=names, algorithm="pooled")
         credentials, options = channels.channel_arguments(url)
         links = [grpc.aio.secure_channel(url.address, credentials, options) for _ in range(AGENTS)]
-        measured = await rate(server, [await syncing_agent(link, refusals.metadata_for(url), names) for link in links])
+        measured = await rate(server, [await syncing_agent(link, status.metadata_for(url), names) for link in links])
         await asyncio.gather(*(link.close() for link in links))
         return measured
 

@@ -11,15 +11,15 @@ import numpy as np
 import brigand
 from benchmarks import peers
 from benchmarks.harness import brigand_server, redis_server, table
-from brigand.agent.learner import Learner
-from brigand.common.defining import define
-from brigand.common.evidence import Evidence
-from brigand.common.spec import Spec
-from brigand.common.tables import ArmsTable
-from brigand.common.timeline import TICK_S, Tally, arm_keys
-from brigand.common.wire import unpack_evidence
+from brigand.agent.live.learner import Learner
+from brigand.common.live.timeline import TICK_S, Tally, arm_keys
+from brigand.common.spec.definition import define
+from brigand.common.spec.options import Spec
+from brigand.common.spec.tables.arms import ArmsTable
+from brigand.common.stats.evidence import Evidence
+from brigand.common.stats.packing import unpack_evidence
 from brigand.proto.live_pb2 import Delta, Terms
-from brigand.server.live import LiveCoordinator
+from brigand.server.coordinators.live import LiveCoordinator
 from brigand.server.summary import summarizer
 
 MIDNIGHT = 1.8e9 // 86_400 * 86_400

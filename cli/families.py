@@ -8,8 +8,8 @@ import typer
 import brigand
 from brigand.cli.fleet import serve_until_signalled
 from brigand.cli.options import Data, Json
-from brigand.common import wording
 from brigand.common.results import Result
+from brigand.report import wording
 
 app = typer.Typer(help="Show, seed or forget what families of experiments have learned.", no_args_is_help=True)
 

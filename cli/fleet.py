@@ -9,20 +9,9 @@ from typing import Annotated, Any
 import typer
 
 import brigand
-from brigand.cli.options import (
-    AGENT,
-    EXPERIMENT,
-    FAULTS,
-    SEARCH,
-    Data,
-    Json,
-    Name,
-    ServerOption,
-    SpecArgument,
-    with_options,
-)
+from brigand.cli.options import Data, Json, Name, ServerOption, SpecArgument, with_options
 from brigand.common.errors import ExperimentError, InputError
-from brigand.common.urls import DEFAULT_LISTEN, server_or_default
+from brigand.common.rpc.urls import DEFAULT_LISTEN, server_or_default
 
 app = typer.Typer()
 arms = typer.Typer(help="Change the arms of a live experiment.", no_args_is_help=True)
@@ -74,7 +63,7 @@ def serve_until_signalled(server: "brigand.Server") -> None:
 
 
 @app.command()
-@with_options(*EXPERIMENT, *SEARCH, *FAULTS, "reward_window", "min_share")
+@with_options
 def create(options: dict[str, Any], name: Name, spec: SpecArgument = None, server: ServerOption = None) -> None:
     """Create an experiment on a server.
 
@@ -86,10 +75,11 @@ def create(options: dict[str, Any], name: Name, spec: SpecArgument = None, serve
 
 
 @app.command()
-@with_options(*AGENT, "rule")
+@with_options
 def agent(options: dict[str, Any], name: Name, server: ServerOption = None) -> None:
     """Be one agent of an experiment, until it ends."""
-    from brigand.common.spec import Spec, validated
+    from brigand.common.spec.options import Spec
+    from brigand.common.spec.validation import validated
 
     logging.getLogger("brigand").setLevel(logging.INFO)
     spec = validated(Spec, options)
@@ -179,7 +169,7 @@ def min_share(
 @app.command()
 def backup(data: Data, target: Annotated[Path, typer.Argument(metavar="NEW_DIR")]) -> None:
     """Copy a data folder, even while it is served. To restore, start a server on the copy."""
-    from brigand.server.backup import back_up
+    from brigand.server.storage.backup import back_up
 
     back_up(data, target)
     print(f"Backed up to {target}.")

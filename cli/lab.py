@@ -4,13 +4,13 @@ from typing import Any
 
 import typer
 
-from brigand.cli.options import AGENT, EXPERIMENT, FAULTS, SEARCH, Json, Out, SpecArgument, with_options
+from brigand.cli.options import Json, Out, SpecArgument, with_options
 
 app = typer.Typer()
 
 
 @app.command()
-@with_options(*EXPERIMENT, *SEARCH, *AGENT, *FAULTS, "runs", "ray")
+@with_options
 def run(options: dict[str, Any], spec: SpecArgument = None, json: Json = False, out: Out = None) -> None:
     """Run a server and M agent processes here; with no arguments, a demo.
 
@@ -33,7 +33,7 @@ def run(options: dict[str, Any], spec: SpecArgument = None, json: Json = False, 
 
 
 @app.command()
-@with_options(*EXPERIMENT, *SEARCH, "runs", "ray")
+@with_options
 def simulate(options: dict[str, Any], spec: SpecArgument = None, json: Json = False, out: Out = None) -> None:
     """Play the same protocol many times with no network.
 

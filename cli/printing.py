@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 from rich.console import Console
 from rich.table import Table
 
-from brigand.common import wording
 from brigand.common.results import Result
+from brigand.report import wording
 
 ARMS_SHOWN = 10
 # These are for reports, and would swamp a line of JSON.

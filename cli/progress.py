@@ -11,8 +11,8 @@ from rich.progress import MofNCompleteColumn, Progress
 
 from brigand.cli.printing import plain
 from brigand.common.results import Result
-from brigand.common.wording import counted
 from brigand.proto.experiment_pb2 import Definition
+from brigand.report.wording import counted
 
 if TYPE_CHECKING:
     from brigand.server.serving import Server
@@ -35,8 +35,8 @@ def reporter(out: Path | None) -> Callable[[Result | list[Result]], None]:
     """Checks the folder, if there is one, before the work begins; and gives the function that writes the report."""
     if out is None:
         return lambda _: None
-    from brigand.server.pages.folder import prepare_folder
-    from brigand.server.pages.report import write_report
+    from brigand.report.folder import prepare_folder
+    from brigand.report.writer import write_report
 
     prepare_folder(out)
     return lambda results: print(plain(f"Wrote {write_report(results, out)} and its tables."), file=sys.stderr)

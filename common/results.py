@@ -1,6 +1,8 @@
 """The result of an experiment, as the commands print it."""
 
-from typing import Any
+import math
+from collections.abc import Iterable
+from typing import Any, TypedDict
 
 ONLY_SUCCESSES = (
     "Only successes are being reported, so every arm looks perfect and no winner can be named. "
@@ -16,3 +18,37 @@ class Result(dict[str, Any]):
             return self[key]
         except KeyError:
             raise AttributeError(key) from None
+
+
+class RoundRow(TypedDict):
+    round: int
+    kind: str
+    phase: int
+    theta: float | None
+    arms_left: int
+    fewest_held: int | None
+    most_held: int | None
+    steps: int
+    regret: float | None
+    messages: int
+    bytes: int
+    largest_report: int
+    slowest_agent: int
+    latency_ms_p50: float | None
+    latency_ms_p99: float | None
+    wait_ms_p50: float | None
+    wait_ms_p99: float | None
+
+
+class AgentRow(TypedDict):
+    agent: int
+    label: str
+    health: str
+    pulls: int
+    arms: list[str]
+
+
+def percentiles(samples: Iterable[float]) -> dict[str, float | None]:
+    """By nearest rank."""
+    ordered = sorted(samples)
+    return {f"p{p}": round(ordered[math.ceil(len(ordered) * p / 100) - 1], 3) if ordered else None for p in (50, 99)}

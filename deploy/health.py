@@ -7,9 +7,9 @@ from pathlib import Path
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthStub
 
-from brigand.common.channels import open_channel
-from brigand.common.trust import CONNECT_TIMEOUT_S
-from brigand.common.urls import resolve
+from brigand.common.rpc.channels import open_channel
+from brigand.common.rpc.tls import CONNECT_TIMEOUT_S
+from brigand.common.rpc.urls import resolve
 
 url = resolve(Path(sys.argv[1], "agent.url").read_text())
 # The advertised name may lead here only once this check has passed.

@@ -2,10 +2,11 @@
 
 import numpy as np
 
-from brigand.agent.sources import SimulatedSource
-from brigand.common.definitions import POLICY, random_stream, reward_model
-from brigand.common.evidence import Array, Evidence
-from brigand.common.quadrature import chances_of_best
+from brigand.agent.sources.base import SimulatedSource
+from brigand.common.stats.evidence import Array, Evidence
+from brigand.common.stats.quadrature import chances_of_best
+from brigand.common.stats.random_streams import POLICY, random_stream
+from brigand.common.stats.reward_models import reward_model
 from brigand.proto.experiment_pb2 import Definition
 
 # Refreshing the posterior at each 2% of growth gives the regret of refreshing it at every pull.

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import platformdirs
 
-from brigand.common.client import Client
 from brigand.common.errors import InputError
-from brigand.common.families import Families
+from brigand.common.rpc.client import Client
+from brigand.common.rpc.families_client import Families
 
 
 def home() -> Path:
@@ -28,7 +28,7 @@ def open_families(server: str | None) -> Iterator[Families]:
         with Client(server) as client:
             yield client.families
         return
-    from brigand.server.families.library import Library
+    from brigand.server.families.service import FamilyService
 
-    with closing(Library.in_folder(home())) as library:
+    with closing(FamilyService.in_folder(home())) as library:
         yield Families(library)

@@ -10,16 +10,16 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
-from brigand.agent.worker import Worker
-from brigand.common.client import Client
-from brigand.common.defining import tables_of
+from brigand.agent.rounds.worker import Worker
 from brigand.common.errors import BrigandError, ExperimentError, InputError
 from brigand.common.results import Result
-from brigand.common.spec import BASELINES, Spec, SpecFile
+from brigand.common.rpc.client import Client
+from brigand.common.spec.definition import tables_of
+from brigand.common.spec.options import BASELINES, Spec, SpecFile
 from brigand.lab import sweep
-from brigand.lab.crew import Crew
 from brigand.lab.home import home
 from brigand.lab.sites import site_for
+from brigand.lab.worker_pool import WorkerPool
 from brigand.proto.experiment_pb2 import Definition
 
 if TYPE_CHECKING:
@@ -58,8 +58,8 @@ def run(spec: SpecFile = None, *, observer: Observer | None = None, **options: A
     try:
         with site_for(specs[0]) as site, launcher:
             for chosen, tasks in zip(specs, series, strict=True):
-                with closing(site.crew(tasks[0].settings.agents)) as crew:
-                    launcher.play_runs(site.host, crew, chosen, tasks)
+                with closing(site.worker_pool(tasks[0].settings.agents)) as worker_pool:
+                    launcher.play_runs(site.host, worker_pool, chosen, tasks)
     except BaseException as error:
         vars(error)["result"] = launcher.outcome(listed=listed)
         raise
@@ -86,7 +86,7 @@ class _Launcher(ExitStack):
         # Its last task may have finished, but the series has not.
         return Result(series, state="stopped", ending="stopped") if series.state == "finished" else series
 
-    def play_runs(self, host: str, crew: Crew, spec: Spec, tasks: list[Definition]) -> None:
+    def play_runs(self, host: str, worker_pool: WorkerPool, spec: Spec, tasks: list[Definition]) -> None:
         # The server is loaded and started only now, while the first agents load.
         if not self._finished:
             self._serve(host, stores_family=bool(spec.family) and not self._sweeps)
@@ -94,7 +94,7 @@ class _Launcher(ExitStack):
         for number in range(spec.runs or 1):
             self._tasks = []
             for task in sweep.seeded(tasks, number):
-                self._play(crew, spec, task)
+                self._play(worker_pool, spec, task)
             self._finished[-1].append(sweep.in_series(self._tasks))
             if spec.family and self._sweeps:
                 # Runs that learned from each other could not be compared.
@@ -114,14 +114,14 @@ class _Launcher(ExitStack):
         if self._observer:
             self._observer.serving(server)
 
-    def _play(self, crew: Crew, spec: Spec, definition: Definition) -> None:
+    def _play(self, worker_pool: WorkerPool, spec: Spec, definition: Definition) -> None:
         name, number = definition.name, next(self._numbers)
         if self._experiments > 1:
             definition.name = f"{number} {name}"[:100].strip()
         if self._observer:
             self._observer.starting(definition, number, self._experiments)
         self._client.submit(definition)
-        crew.assign(
+        worker_pool.assign(
             Worker(definition.name, self._agent_url, spec.reward_fn, spec.concurrency, spec.delay_ms, spec.rule)
         )
 
@@ -129,7 +129,7 @@ class _Launcher(ExitStack):
             if self._observer:
                 self._observer.news(news)
             if not news.over:
-                crew.check()
+                worker_pool.check()
 
         def keep(result: Result) -> None:
             self._tasks.append(_with_regret(definition, Result(result, name=name, delay_ms=spec.delay_ms)))

@@ -6,12 +6,15 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike
 
-from brigand.common.defining import check_hyperparameters
+from brigand.common.algorithms.meta_ts import BetaHierarchy, GaussianHierarchy, Normal
 from brigand.common.errors import InputError
-from brigand.common.evidence import Array
-from brigand.common.rewards import Bounded, Gaussian, RewardModel
-from brigand.common.spec import FamilyModel, validated
-from brigand.server.families.closed_forms import BetaHierarchy, GaussianHierarchy, Normal
+from brigand.common.spec.definition import check_hyperparameters
+from brigand.common.spec.options import FamilyOptions
+from brigand.common.spec.settings import hyperparameters_of
+from brigand.common.spec.validation import validated
+from brigand.common.stats.evidence import Array
+from brigand.common.stats.reward_models import Bounded, Gaussian, RewardModel
+from brigand.proto.families_pb2 import Hyperparameters
 
 Hierarchy = TypeVar("Hierarchy", GaussianHierarchy, BetaHierarchy)
 
@@ -26,7 +29,7 @@ def _whole(name: str, value: Any, least: int, below: float = np.inf) -> int:
     raise InputError(f"{name} must be a whole number {wanted}, not {value!r:.60}")
 
 
-def _checked(**hyperparameters: Any) -> FamilyModel:
+def _checked(**hyperparameters: Any) -> Hyperparameters:
     for name, value in hyperparameters.items():
         if value is None and name != "Q":
             raise InputError(f"{name} must be given")
@@ -34,7 +37,7 @@ def _checked(**hyperparameters: Any) -> FamilyModel:
         plain = {name: np.asarray(value).tolist() for name, value in hyperparameters.items()}
     except ValueError:
         raise InputError("candi_means must have as many means in each candidate, and Q one number for each") from None
-    return validated(FamilyModel, plain)
+    return hyperparameters_of(validated(FamilyOptions, plain))
 
 
 class _MetaLearner(Generic[Hierarchy]):
@@ -114,7 +117,7 @@ class GaussianMetaTS(_MetaLearner[GaussianHierarchy]):
         *,
         method: str = "meta-ts",
     ) -> None:
-        given = _checked(sigma=sigma, sigma_0=sigma_0, sigma_q=sigma_q, method=method).hyperparameters()
+        given = _checked(sigma=sigma, sigma_0=sigma_0, sigma_q=sigma_q, method=method)
         super().__init__(GaussianHierarchy.of(given), Gaussian(minimize=False), N, K, 1, order, seed, method)
 
     @property
@@ -158,7 +161,7 @@ class BernoulliMetaTS(_MetaLearner[BetaHierarchy]):
         *,
         method: str = "meta-ts",
     ) -> None:
-        given = _checked(phi_beta=phi_beta, candi_means=candi_means, Q=Q, method=method).hyperparameters()
+        given = _checked(phi_beta=phi_beta, candi_means=candi_means, Q=Q, method=method)
         check_hyperparameters(given, "bounded", K)
         super().__init__(BetaHierarchy.of(given), Bounded(0, 1, minimize=False), N, K, update_freq, order, seed, method)
 

@@ -13,13 +13,13 @@ import ray
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from brigand.agent.worker import Worker
+from brigand.agent.rounds.worker import Worker
 from brigand.common.errors import BrigandError, ExperimentError, InputError, UnavailableError
 from brigand.common.plugins import one_line
-from brigand.common.refusals import unreachable
-from brigand.common.spec import Spec
-from brigand.common.trust import CONNECT_TIMEOUT_S, connect
-from brigand.common.urls import resolve, split_address
+from brigand.common.rpc.status import unreachable
+from brigand.common.rpc.tls import CONNECT_TIMEOUT_S, connect
+from brigand.common.rpc.urls import resolve, split_address
+from brigand.common.spec.options import Spec
 
 Outcome = TypeVar("Outcome")
 
@@ -71,8 +71,8 @@ class RaySite:
     def __init__(self, host: str) -> None:
         self.host = host
 
-    def crew(self, agents: int) -> "RayCrew":
-        return RayCrew(agents)
+    def worker_pool(self, agents: int) -> "RayWorkerPool":
+        return RayWorkerPool(agents)
 
     def map(self, job: Callable[..., Outcome], arguments: Sequence[tuple[Any, ...]]) -> Iterator[Outcome]:
         size, task = math.ceil(len(arguments) / MOST_TASKS) or 1, ray.remote(_do_each)
@@ -99,7 +99,7 @@ class AgentActor:
         worker.run()
 
 
-class RayCrew:
+class RayWorkerPool:
     def __init__(self, agents: int) -> None:
         # They reserve no cores: a round needs every agent, so one that queued for a core would hold up the rest.
         actor: Any = ray.remote(num_cpus=0)(AgentActor)

@@ -6,21 +6,21 @@ from typing import Any
 
 import numpy as np
 
-from brigand.common.defining import tables_of
-from brigand.common.definitions import gaps, reward_model
+from brigand.common.algorithms.elimination_step import allow_rule
 from brigand.common.errors import InputError
-from brigand.common.referee import allow_rule
 from brigand.common.results import Result
-from brigand.common.spec import SpecFile
+from brigand.common.spec.definition import tables_of
+from brigand.common.spec.options import SpecFile
+from brigand.common.stats.regret import gaps
+from brigand.common.stats.reward_models import reward_model
 from brigand.lab import sweep
 from brigand.lab.baselines import play_baseline
 from brigand.lab.simulator import play, play_in_family
 from brigand.lab.sites import site_for
 from brigand.proto.experiment_pb2 import Definition
-from brigand.server.details import holders
-from brigand.server.elimination import ELIMINATED
-from brigand.server.families.library import Library
-from brigand.server.summary import identity, traffic
+from brigand.server.coordinators.rounds_facts import traffic
+from brigand.server.families.service import FamilyService
+from brigand.server.summary import identity
 
 DEFAULT_RUNS = 20
 
@@ -55,11 +55,11 @@ def one_run(tasks: list[Definition], run: int) -> Result:
     if tasks[0].settings.rule:
         allow_rule(tasks[0].settings.rule)
     # Each run has a family of its own, which starts empty and is never stored.
-    with closing(Library.in_memory()) if tasks[0].settings.family else nullcontext() as family:
+    with closing(FamilyService.in_memory()) if tasks[0].settings.family else nullcontext() as family:
         return sweep.in_series([_one_task(task, family) for task in sweep.seeded(tasks, run)])
 
 
-def _one_task(definition: Definition, family: Library | None) -> Result:
+def _one_task(definition: Definition, family: FamilyService | None) -> Result:
     settings, names = definition.settings, definition.arms[:]
     leader: int | None
     if settings.algorithm in ("central", "independent"):
@@ -72,7 +72,7 @@ def _one_task(definition: Definition, family: Library | None) -> Result:
         result |= {"ending": "horizon", "curve": curve.tolist()}
     else:
         coordinator = play_in_family(definition, family) if family else play(definition)
-        evidence, leader, survivors = coordinator.totals, coordinator.leader(), holders(coordinator) != ELIMINATED
+        evidence, leader, survivors = coordinator.totals, coordinator.leader(), ~coordinator.eliminated()
         result = Result(traffic(coordinator.history), ending=coordinator.run.ending)
         result["curve"] = [[0, 0.0]] + [[done.clock * settings.agents, done.regret] for done in coordinator.history]
     best_arm = None if leader is None else names[leader]

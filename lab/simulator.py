@@ -1,15 +1,15 @@
 """One experiment played by the real policies and coordinator, handing messages over by function call."""
 
-from brigand.agent.policies import make_policy
-from brigand.agent.sources import SimulatedSource
-from brigand.common import methods
+from brigand.agent.rounds.policies import make_policy
+from brigand.agent.sources.base import SimulatedSource
 from brigand.common.errors import ExperimentError
+from brigand.common.rpc import methods
 from brigand.proto.experiment_pb2 import Definition
 from brigand.proto.rounds_pb2 import JoinRequest
+from brigand.server.coordinators.kinds import rounds_coordinator
+from brigand.server.coordinators.rounds import RoundsCoordinator
 from brigand.server.families.deliveries import delivery_of, request_for
-from brigand.server.families.library import Library
-from brigand.server.registry import rounds_coordinator
-from brigand.server.rounds import RoundsCoordinator
+from brigand.server.families.service import FamilyService
 
 
 def play(definition: Definition) -> RoundsCoordinator:
@@ -34,7 +34,7 @@ def play(definition: Definition) -> RoundsCoordinator:
             report.latency_ms = 0
 
 
-def play_in_family(definition: Definition, library: Library) -> RoundsCoordinator:
+def play_in_family(definition: Definition, library: FamilyService) -> RoundsCoordinator:
     """As `play`, from the family's prior, and giving the evidence back."""
     definition.prior.CopyFrom(library.call(methods.ASK, request_for(definition)))
     coordinator = play(definition)

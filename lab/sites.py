@@ -7,8 +7,8 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Protocol, TypeVar
 
 from brigand.common.errors import InputError
-from brigand.common.spec import Spec
-from brigand.lab.crew import Crew, LocalCrew
+from brigand.common.spec.options import Spec
+from brigand.lab.worker_pool import LocalWorkerPool, WorkerPool
 
 Outcome = TypeVar("Outcome")
 
@@ -20,7 +20,7 @@ class Site(Protocol):
     # The address at which the site's agents can reach this machine.
     host: str
 
-    def crew(self, agents: int) -> Crew: ...
+    def worker_pool(self, agents: int) -> WorkerPool: ...
 
     def map(self, job: Callable[..., Outcome], arguments: Sequence[tuple[Any, ...]]) -> Iterator[Outcome]:
         """`job(*each)` for each of the arguments, in order."""
@@ -29,8 +29,8 @@ class Site(Protocol):
 class ThisMachine:
     host = "127.0.0.1"
 
-    def crew(self, agents: int) -> Crew:
-        return LocalCrew(agents)
+    def worker_pool(self, agents: int) -> WorkerPool:
+        return LocalWorkerPool(agents)
 
     def map(self, job: Callable[..., Outcome], arguments: Sequence[tuple[Any, ...]]) -> Iterator[Outcome]:
         """Jobs are done in this process until it is clear that the other cores are worth starting."""

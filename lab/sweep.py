@@ -9,13 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from brigand.common.defining import define
-from brigand.common.definitions import gaps
+from brigand.common.algorithms.elimination_step import allow_rule
 from brigand.common.errors import InputError
-from brigand.common.referee import allow_rule
 from brigand.common.results import Result
-from brigand.common.spec import Spec, SpecFile, comma_separated, gather_options, validated
-from brigand.common.tables import ArmsTable
+from brigand.common.spec.definition import define
+from brigand.common.spec.options import Spec, SpecFile, comma_separated
+from brigand.common.spec.tables.arms import ArmsTable
+from brigand.common.spec.validation import gather_options, validated
+from brigand.common.stats.regret import gaps
 from brigand.proto.experiment_pb2 import Definition
 
 LISTABLE = ("algorithm", "agents", "horizon", "budget", "delay_ms")

@@ -14,8 +14,8 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from brigand.common.errors import InputError
-from brigand.common.trust import CERTIFICATE_NAME, fingerprint_of
-from brigand.common.urls import ADMIN_PREFIX, JoinUrl, agent_secret, derived, resolve, token_key
+from brigand.common.rpc.tls import CERTIFICATE_NAME, fingerprint_of
+from brigand.common.rpc.urls import ADMIN_PREFIX, JoinUrl, agent_secret, derived, resolve, token_key
 
 SECRETS_FILE, CERTIFICATE_FILE, KEY_FILE = "secrets.json", "certificate.pem", "key.pem"
 FORMER_TOKEN_KEYS_KEPT = 4

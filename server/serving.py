@@ -19,18 +19,21 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from brigand.common.channels import SERVER_OPTIONS
+from brigand.common.algorithms.elimination_step import allow_rule
 from brigand.common.errors import ConflictError, InputError
-from brigand.common.referee import allow_rule
-from brigand.common.urls import DEFAULT_LISTEN, resolve, split_address
-from brigand.server.gate import Gate
+from brigand.common.rpc.channels import SERVER_OPTIONS
+from brigand.common.rpc.urls import DEFAULT_LISTEN, resolve, split_address
+from brigand.server.families.prior_client import open_prior_client
 from brigand.server.identity import Identity
-from brigand.server.keeper import Keeper
-from brigand.server.pages.calls import Calls, metered
-from brigand.server.pages.door import Door
-from brigand.server.registry import Registry
-from brigand.server.services import Services, open_services
-from brigand.server.store import Store
+from brigand.server.rpc.auth import AuthInterceptor
+from brigand.server.rpc.control_service import ControlService
+from brigand.server.rpc.live_service import LiveService
+from brigand.server.rpc.rounds_service import RoundsService
+from brigand.server.storage.committer import GroupCommitter
+from brigand.server.storage.experiments import ExperimentCache
+from brigand.server.storage.store import Store
+from brigand.server.web.call_metrics import Calls, metered
+from brigand.server.web.listener import HttpListener
 
 log = logging.getLogger(__name__)
 
@@ -100,12 +103,16 @@ class Server:
         stack.enter_context(_claimed(folder))
         store = stack.enter_context(closing(Store(folder / "experiments.sqlite")))
         identity = Identity(folder, self.certificate, self.key, insecure=self.insecure)
-        keeper = Keeper(Registry(store, random.SystemRandom()), store)
-        stack.push_async_callback(keeper.close)
+        committer = GroupCommitter(ExperimentCache(store, random.SystemRandom()))
+        stack.push_async_callback(committer.close)
 
-        services = await stack.enter_async_context(open_services(keeper, identity, self.priors or folder))
-        handlers, calls = metered(services.handlers())
-        server = grpc.aio.server(interceptors=[Gate(identity, handlers)], options=SERVER_OPTIONS)
+        prior_client = await stack.enter_async_context(open_prior_client(committer, self.priors or folder))
+        control = ControlService(committer, prior_client)
+        services = control, RoundsService(committer), LiveService(committer, identity, control)
+        handlers, calls = metered(
+            {method: answer for service in services for method, answer in service.handlers().items()}
+        )
+        server = grpc.aio.server(interceptors=[AuthInterceptor(identity, handlers)], options=SERVER_OPTIONS)
         checkup = health.aio.HealthServicer()
         health_pb2_grpc.add_HealthServicer_to_server(checkup, server)
         names = {method.path.split("/")[1] for method in handlers} | {health.SERVICE_NAME, reflection.SERVICE_NAME}
@@ -114,13 +121,13 @@ class Server:
         await server.start()
         # Calls under way are cut off, which is safe: their senders repeat them.
         stack.push_async_callback(server.stop, None)
-        stack.callback(asyncio.create_task(_keep_time(keeper, identity, checkup)).cancel)
+        stack.callback(asyncio.create_task(_keep_time(committer, identity, checkup)).cancel)
         if self.pages:
-            door = stack.enter_context(closing(Door(self.pages, self.listen, insecure=self.insecure)))
-            self.page_url = url = _page_url(door, self)
-            identity.publish_pages(url, with_secret=door.locked)
+            listener = stack.enter_context(closing(HttpListener(self.pages, self.listen, insecure=self.insecure)))
+            self.page_url = url = _page_url(listener, self)
+            identity.publish_pages(url, with_secret=listener.locked)
             stack.push_async_callback(
-                _end, asyncio.create_task(_serve_pages(door, url, identity, services, keeper, calls))
+                _end, asyncio.create_task(_serve_pages(listener, url, identity, control, committer, calls))
             )
         identity.publish(self.address)
 
@@ -160,22 +167,27 @@ def _reachable_host(bound: str, known_as: str | None) -> str:
     return known_as.rpartition(":")[0] if known_as else socket.gethostname()
 
 
-def _page_url(door: Door, options: Server) -> str:
-    address = options.advertise_pages or f"{_reachable_host(door.address, options.advertise)}:{door.port}"
-    return f"{'https' if door.locked else 'http'}://{address}/"
+def _page_url(listener: HttpListener, options: Server) -> str:
+    address = options.advertise_pages or f"{_reachable_host(listener.address, options.advertise)}:{listener.port}"
+    return f"{'https' if listener.locked else 'http'}://{address}/"
 
 
 async def _serve_pages(
-    door: Door, url: str, identity: Identity, services: Services, keeper: Keeper, calls: Mapping[str, Calls]
+    listener: HttpListener,
+    url: str,
+    identity: Identity,
+    control: ControlService,
+    committer: GroupCommitter,
+    calls: Mapping[str, Calls],
 ) -> None:
     # The web libraries are slow to load, and most runs are never looked at.
-    await door.knocked()
+    await listener.knocked()
     try:
-        site = await asyncio.to_thread(importlib.import_module, "brigand.server.pages.site")
-        await site.Site(services, keeper, calls).serve(door, url, identity)
+        site = await asyncio.to_thread(importlib.import_module, "brigand.server.web.site")
+        await site.Site(control, committer, calls).serve(listener, url, identity)
     except Exception:
         log.exception("the pages failed")
-        door.close()
+        listener.close()
 
 
 async def _end(task: asyncio.Task[None]) -> None:
@@ -183,14 +195,14 @@ async def _end(task: asyncio.Task[None]) -> None:
     await asyncio.wait([task])
 
 
-async def _keep_time(keeper: Keeper, identity: Identity, checkup: health.aio.HealthServicer) -> None:
+async def _keep_time(committer: GroupCommitter, identity: Identity, checkup: health.aio.HealthServicer) -> None:
     status = health_pb2.HealthCheckResponse
     while True:
         await asyncio.sleep(TICK_S)
         try:
-            keeper.tick()
+            committer.tick()
             identity.reload()
-            await keeper.probe()
-            await checkup.set("", status.NOT_SERVING if keeper.failure else status.SERVING)
+            await committer.probe()
+            await checkup.set("", status.NOT_SERVING if committer.failure else status.SERVING)
         except Exception:
             log.exception("housekeeping failed")

@@ -17,8 +17,8 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
 
 import brigand
-from brigand.common import channels, methods, refusals
-from brigand.common.urls import resolve
+from brigand.common.rpc import channels, methods, status
+from brigand.common.rpc.urls import resolve
 from brigand.proto.control_pb2 import ListRequest
 
 
@@ -73,8 +73,8 @@ def test_health_is_open_and_all_else_is_denied_without_a_secret_or_a_rule(server
         for version in ("v1", "v1alpha"):
             reflection = f"/grpc.reflection.{version}.ServerReflection/ServerReflectionInfo"
             assert status_of(reflection, ())[0] == grpc.StatusCode.UNAUTHENTICATED
-        assert status_of("/brigand.v1.Admin/Other", refusals.metadata_for(url))[0] == grpc.StatusCode.PERMISSION_DENIED
-        newer = (refusals.metadata_for(url)[0], (refusals.PROTOCOL_HEADER, "2"))
+        assert status_of("/brigand.v1.Admin/Other", status.metadata_for(url))[0] == grpc.StatusCode.PERMISSION_DENIED
+        newer = (status.metadata_for(url)[0], (status.PROTOCOL_HEADER, "2"))
         assert "speaks protocol 2 and the server 1" in status_of(methods.LIST.path, newer)[1]
     with pytest.raises(brigand.UnavailableError), brigand.Client(f"brigand+insecure://{url.address}") as plain:
         plain.experiments()

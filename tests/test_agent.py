@@ -16,10 +16,11 @@ from scipy import stats
 
 import brigand
 from brigand import Agent
-from brigand.agent.desk import Desk
-from brigand.agent.learner import Learner
-from brigand.agent.tokens import Ticket
-from brigand.common.spec import Terms as Options
+from brigand.agent.live.core import AgentCore
+from brigand.agent.live.learner import Learner
+from brigand.common.live.tokens import TokenPayload
+from brigand.common.spec.options import Spec
+from brigand.common.spec.settings import complete_settings
 from brigand.proto.experiment_pb2 import Definition
 from brigand.proto.live_pb2 import Terms, View
 
@@ -97,7 +98,7 @@ def test_ever_new_among_lists_keep_it_learning_in_bounded_memory():
         agent.reward(decision, rng.random() < (0.9 if decision.arm == "arm-0" else 0.3))
         chosen.append(decision.arm)
     assert chosen[2000:].count("arm-0") > 900
-    assert len(agent._desk.cards_among) <= 1024
+    assert len(agent._core.cards_among) <= 1024
 
 
 def test_min_share_is_kept():
@@ -220,17 +221,17 @@ def test_bad_arguments_are_named(options, message):
 
 def test_clicks_that_are_not_yet_sent_outlast_a_view_from_the_server():
     definition = Definition(
-        name="x", arms=["a", "b"], settings=Options(live=True, reward_window=60).completed(real=True)
+        name="x", arms=["a", "b"], settings=complete_settings(Spec(live=True, reward_window=60), real=True)
     )
-    desk, now = Desk(Learner(Terms(definition=definition)), np.random.default_rng(0), connected=True), 1.8e9
+    core, now = AgentCore(Learner(Terms(definition=definition)), np.random.default_rng(0), connected=True), 1.8e9
     for serial in range(1000):
-        desk.refill(("b",), now)
-        next(desk.cards_among["b",])
+        core.refill(("b",), now)
+        next(core.cards_among["b",])
         if serial % 2:
-            desk.claim(Ticket("x", False, 0, 1, serial, desk.learner.keys.item(1), now), 1, now)
+            core.claim(TokenPayload("x", False, 0, 1, serial, core.learner.keys.item(1), now), 1, now)
     # So far the server knows of 20 clicks in 100 views of a, and 50 in 100 of b.
-    desk.take_view(View(evidence=np.array([100.0, 100, 20, 50, 16, 25]).tobytes()), now)
-    assert desk.learner.shares(None)[1][1] > 0.99
+    core.take_view(View(evidence=np.array([100.0, 100, 20, 50, 16, 25]).tobytes()), now)
+    assert core.learner.shares(None)[1][1] > 0.99
 
 
 @pytest.mark.filterwarnings("error")

@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 
 import brigand
-from brigand.common import limits, methods
+from brigand.common import limits
 from brigand.common.errors import InputError, NotFoundError, StaleError
-from brigand.common.timeline import arm_keys
+from brigand.common.live.timeline import arm_keys
+from brigand.common.rpc import methods
 from brigand.proto.experiment_pb2 import Counts, Definition, Settings
 from brigand.proto.live_pb2 import Bucket, Claim, Claims, Delta, RegisterRequest
 from brigand.proto.rounds_pb2 import Directive, JoinRequest, Report

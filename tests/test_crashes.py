@@ -18,8 +18,8 @@ from grpc_health.v1.health_pb2_grpc import HealthStub
 
 import brigand
 from brigand import Agent
-from brigand.common.channels import open_channel
-from brigand.common.urls import resolve
+from brigand.common.rpc.channels import open_channel
+from brigand.common.rpc.urls import resolve
 
 ARMS = [f"arm-{number}" for number in range(12)]
 

@@ -9,9 +9,9 @@ import pytest
 from conftest import cli, cli_json, eventually, free_port
 
 import brigand
-from brigand.common import methods
 from brigand.common.errors import AccessError, NotFoundError
-from brigand.common.wire import pack_rows
+from brigand.common.rpc import methods
+from brigand.common.stats.packing import pack_rows
 from brigand.lab.home import open_families
 from brigand.proto.families_pb2 import Delivery, Task
 

@@ -8,17 +8,17 @@ import pytest
 from scipy.special import expit
 
 import brigand
-from brigand.common import methods
-from brigand.common.wire import pack_rows
+from brigand.common.rpc import methods
+from brigand.common.stats.packing import pack_rows
 from brigand.proto.families_pb2 import Delivery, Hyperparameters, PriorRequest, Task
-from brigand.server.families.library import Library
+from brigand.server.families.service import FamilyService
 
 ARMS = list("abcd")
 
 
 @pytest.fixture
 def library():
-    with closing(Library.in_memory()) as library:
+    with closing(FamilyService.in_memory()) as library:
         yield library
 
 

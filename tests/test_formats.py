@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import brigand
-from brigand.server.store import open_database
+from brigand.server.storage.database import open_database
 
 SAMPLE = Path(__file__).parent / "samples" / "format-1"
 

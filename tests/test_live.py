@@ -275,7 +275,7 @@ def test_weeks_offline_take_bounded_memory_and_lose_nothing(server, monkeypatch)
         while behind[0] > 0:
             behind[0] -= 3600
             chosen += play(agent, 5, best=random.Random(behind[0]).choice(ARMS))
-        assert len(agent._desk.outbox.tallies) <= 37
+        assert len(agent._core.outbox.tallies) <= 37
         server.start()
         agent.flush()
     assert pulls(server) == chosen

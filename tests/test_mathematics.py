@@ -6,13 +6,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from brigand.common.allocation import apportion
-from brigand.common.evidence import Evidence
-from brigand.common.levelling import levelled
-from brigand.common.posteriors import Beta, Student
-from brigand.common.quadrature import chance_within, chances_of_best, expected_losses
-from brigand.common.rewards import Bounded, Gaussian
-from brigand.common.shrinkage import fitted_priors
+from brigand.common.algorithms.thompson import apportion
+from brigand.common.stats.empirical_bayes import fitted_priors
+from brigand.common.stats.evidence import Evidence
+from brigand.common.stats.posteriors import Beta, Student
+from brigand.common.stats.quadrature import chance_within, chances_of_best, expected_losses
+from brigand.common.stats.reward_models import Bounded, Gaussian
+from brigand.common.stats.time_effects import remove_time_effects
 
 CLICKS = Bounded(0, 1, minimize=False)
 
@@ -98,7 +98,7 @@ def test_levelling_undoes_simpsons_paradox(model):
     # Equal arms: 10% by day, 5% by night. The first had the day's traffic and the second the night's.
     day, night = binomial([90_000, 10_000], [9000, 1000]), binomial([10_000, 90_000], [500, 4500])
     assert (day + night).means.tolist() == [0.095, 0.055]
-    compared = levelled(model, [day, night])
+    compared = remove_time_effects(model, [day, night])
     assert compared.means == pytest.approx([0.075, 0.075], abs=2e-4)
     # Each stretch is worth 90,000 × 10,000 / 100,000 pulls to the comparison, and two arms of n pulls are worth n / 2.
     assert 1 / (1 / compared.pulls).sum() == pytest.approx(18_000, rel=0.1)

@@ -5,7 +5,7 @@ import pytest
 from scipy import integrate, stats
 
 from brigand import BernoulliMetaTS, GaussianMetaTS, InputError
-from brigand.server.families.closed_forms import BetaHierarchy, GaussianHierarchy
+from brigand.common.algorithms.meta_ts import BetaHierarchy, GaussianHierarchy
 
 CANDIDATES = [np.array([0.2, 0.7]), np.array([0.6, 0.3]), np.array([0.5, 0.5])]
 EVERY_WAY = pytest.mark.parametrize(

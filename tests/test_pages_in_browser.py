@@ -9,7 +9,7 @@ from conftest import INTERFACES, free_port
 from playwright.sync_api import expect, sync_playwright
 
 import brigand
-from brigand.server.pages.report import write_report
+from brigand.report.writer import write_report
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
 pytestmark = [INTERFACES, pytest.mark.skipif(not CHROMIUM, reason="Chromium is not installed")]

@@ -8,17 +8,17 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import brigand
-from brigand.agent.policies import make_policy
-from brigand.agent.sources import SimulatedSource
-from brigand.common.defining import define
-from brigand.common.evidence import Evidence
-from brigand.common.rules import Rule
-from brigand.common.spec import Spec
-from brigand.common.tables import ArmsTable
+from brigand.agent.rounds.policies import make_policy
+from brigand.agent.sources.base import SimulatedSource
+from brigand.common.algorithms.rules import Rule
+from brigand.common.spec.definition import define
+from brigand.common.spec.options import Spec
+from brigand.common.spec.tables.arms import ArmsTable
+from brigand.common.stats.evidence import Evidence
 from brigand.lab.simulator import play
 from brigand.proto.rounds_pb2 import JoinRequest
-from brigand.server.checks import submit_checked
-from brigand.server.registry import rounds_coordinator
+from brigand.server.coordinators.kinds import rounds_coordinator
+from brigand.server.coordinators.report_checks import submit_checked
 from brigand.server.summary import summarizer
 
 SPREAD = {f"arm-{number}": mean for number, mean in enumerate(np.linspace(0.1, 0.9, 10).tolist())}

@@ -13,10 +13,10 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 import brigand
-from brigand.common.tables import ArmsTable
+from brigand.common.spec.tables.arms import ArmsTable
 from brigand.lab import simulator, sweep
-from brigand.server.pages.charts import chart, series
-from brigand.server.pages.report import write_report
+from brigand.report.charts import chart, series
+from brigand.report.writer import write_report
 from brigand.server.summary import summarizer
 
 AWKWARD = ["<script>alert(1)</script>", "[bold]", "=cmd()", " @SUM(1)", 'a;=b,"c"']

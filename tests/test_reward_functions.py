@@ -18,11 +18,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import brigand
-from brigand.agent.function_source import FunctionSource
-from brigand.agent.reward_function import RewardFunction
-from brigand.common.defining import define
-from brigand.common.spec import Spec
-from brigand.common.tables import ArmsTable
+from brigand.agent.sources.function import FunctionSource
+from brigand.agent.sources.reward_function import RewardFunction
+from brigand.common.spec.definition import define
+from brigand.common.spec.options import Spec
+from brigand.common.spec.tables.arms import ArmsTable
 from brigand.proto.rounds_pb2 import Report
 
 

@@ -14,7 +14,7 @@ import pytest
 from conftest import cli, cli_json, eventually
 
 import brigand
-from brigand.common.urls import resolve
+from brigand.common.rpc.urls import resolve
 
 
 def test_the_demo_shows_each_stage():

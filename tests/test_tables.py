@@ -1,8 +1,8 @@
 import pytest
 
-from brigand.common import tables
 from brigand.common.errors import InputError
-from brigand.common.tables import ArmsTable, read_arms, read_text
+from brigand.common.spec.tables import arms as tables
+from brigand.common.spec.tables.arms import ArmsTable, read_arms, read_text
 
 
 @pytest.fixture

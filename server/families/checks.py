@@ -3,18 +3,20 @@
 import numpy as np
 
 from brigand.common import limits
-from brigand.common.defining import check_arms, check_hyperparameters, check_name
 from brigand.common.errors import InputError
-from brigand.common.families import MAX_PULLS
-from brigand.common.spec import FamilyModel, validated
-from brigand.common.wire import unpack_rows
+from brigand.common.rpc.families_client import MAX_PULLS
+from brigand.common.spec.definition import check_arms, check_hyperparameters, check_name
+from brigand.common.spec.options import FamilyOptions
+from brigand.common.spec.settings import hyperparameters_in
+from brigand.common.spec.validation import validated
+from brigand.common.stats.packing import unpack_rows
 from brigand.proto.families_pb2 import Delivery, PriorRequest, Task
 
 
 def check_request(request: PriorRequest) -> None:
     _check_family(request.family, request.reward)
     check_arms(request.arms)
-    validated(FamilyModel, FamilyModel.options_in(request.hyperparameters))
+    validated(FamilyOptions, hyperparameters_in(request.hyperparameters))
     check_hyperparameters(request.hyperparameters, request.reward, len(request.arms))
 
 

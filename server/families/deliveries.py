@@ -2,12 +2,11 @@
 
 import numpy as np
 
-from brigand.common.rewards import Bounded
-from brigand.common.wire import pack_rows
+from brigand.common.stats.packing import pack_rows
+from brigand.common.stats.reward_models import Bounded
 from brigand.proto.experiment_pb2 import Definition
 from brigand.proto.families_pb2 import Delivery, PriorRequest, Task
-from brigand.server.coordinator import Coordinator
-from brigand.server.live import LiveCoordinator
+from brigand.server.coordinators.base import Coordinator
 
 
 def request_for(definition: Definition) -> PriorRequest:
@@ -25,10 +24,7 @@ def request_for(definition: Definition) -> PriorRequest:
 def delivery_of(coordinator: Coordinator) -> Delivery:
     """Its evidence so far. Its `age` is as of time 0: whoever sends it adds the time of sending."""
     definition, model, evidence = coordinator.definition, coordinator.model, coordinator.comparable()
-    version, rows = coordinator.pulls, evidence.rows
-    if isinstance(coordinator, LiveCoordinator):
-        # Under a reward window a click is news, though it adds no pull.
-        version += int(coordinator.timeline.total().rewards.pulls.sum())
+    version, rows = coordinator.evidence_version, evidence.rows
     if isinstance(model, Bounded):
         rows = evidence.pulls, model.successes(evidence), np.zeros(len(evidence))
     return Delivery(
@@ -43,9 +39,6 @@ def delivery_of(coordinator: Coordinator) -> Delivery:
     )
 
 
-def creditor(coordinator: Coordinator) -> str:
-    """The family that is owed its evidence. Empty if it has no family, or no evidence that can be believed."""
-    if not coordinator.settings.family or not coordinator.pulls:
-        return ""
-    misreported = isinstance(coordinator, LiveCoordinator) and coordinator.timeline.only_successes()
-    return "" if misreported else coordinator.settings.family
+def family_to_update(coordinator: Coordinator) -> str:
+    """The family that should get its evidence. Empty if it has no family, or no evidence that can be believed."""
+    return coordinator.settings.family if coordinator.settings.family and coordinator.evidence_version else ""

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from brigand.common.evidence import Array, Evidence
-from brigand.common.profiles import Readings, mean_readings, normalized, rate_moments, rate_readings
-from brigand.common.rewards import Gaussian
+from brigand.common.algorithms.meta_ts import Normal, normal_posterior
+from brigand.common.stats.evidence import Array, Evidence
+from brigand.common.stats.profiles import Readings, mean_readings, normalized, rate_moments, rate_readings
+from brigand.common.stats.reward_models import Gaussian
 from brigand.proto.families_pb2 import Prior, Profile
-from brigand.server.families.closed_forms import Normal, normal_posterior
 from brigand.server.families.models import Model, Sums
 
 # The variances tried: in log-odds, or for Gaussian rewards in units of the first task's. Stored sums depend on them.

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from brigand.common.evidence import Array, Evidence
+from brigand.common.algorithms.meta_ts import BetaHierarchy, GaussianHierarchy
+from brigand.common.stats.evidence import Array, Evidence
 from brigand.proto.families_pb2 import Hyperparameters, Prior
-from brigand.server.families.closed_forms import BetaHierarchy, GaussianHierarchy
 
 # What a belief in a σ that the user gave is worth.
 KNOWN_NOISE_PULLS = 1e6

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from brigand.common.evidence import Array
-from brigand.common.wire import unpack_evidence
+from brigand.common.stats.evidence import Array
+from brigand.common.stats.packing import unpack_evidence
 from brigand.proto.families_pb2 import Hyperparameters, Prior, Task
 from brigand.server.families.learned import Learned
 from brigand.server.families.models import GivenBeta, GivenGaussian, Model, Sums

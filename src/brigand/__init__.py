@@ -5,49 +5,49 @@ import logging
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from brigand.agent.decision import Decision as Decision
-    from brigand.agent.live import Agent as Agent
-    from brigand.agent.live import AgentStatus as AgentStatus
-    from brigand.agent.reward_function import Pull as Pull
-    from brigand.agent.worker import Worker as Worker
-    from brigand.common.client import Client as Client
+    from brigand.agent.live.decision import Decision as Decision
+    from brigand.agent.live.agent import Agent as Agent
+    from brigand.agent.live.agent import AgentStatus as AgentStatus
+    from brigand.agent.sources.reward_function import Pull as Pull
+    from brigand.agent.rounds.worker import Worker as Worker
+    from brigand.common.rpc.client import Client as Client
     from brigand.common.errors import BrigandError as BrigandError
     from brigand.common.errors import ConflictError as ConflictError
     from brigand.common.errors import FlushTimeoutError as FlushTimeoutError
     from brigand.common.errors import InputError as InputError
     from brigand.common.errors import UnavailableError as UnavailableError
     from brigand.common.results import Result as Result
-    from brigand.common.rules import Rule as Rule
-    from brigand.common.rules import Standing as Standing
+    from brigand.common.algorithms.rules import Rule as Rule
+    from brigand.common.algorithms.rules import Standing as Standing
     from brigand.lab.launcher import run as run
     from brigand.lab.meta_ts import BernoulliMetaTS as BernoulliMetaTS
     from brigand.lab.meta_ts import GaussianMetaTS as GaussianMetaTS
     from brigand.lab.simulation import simulate as simulate
-    from brigand.server.pages.report import write_report as write_report
+    from brigand.report.writer import write_report as write_report
     from brigand.server.serving import Server as Server
 
 # Each is imported on first use, so that an agent process does not load the server, nor `brigand --help` NumPy.
 _MODULES = {
-    "Agent": "agent.live",
-    "AgentStatus": "agent.live",
+    "Agent": "agent.live.agent",
+    "AgentStatus": "agent.live.agent",
     "BernoulliMetaTS": "lab.meta_ts",
     "BrigandError": "common.errors",
-    "Client": "common.client",
+    "Client": "common.rpc.client",
     "ConflictError": "common.errors",
-    "Decision": "agent.decision",
+    "Decision": "agent.live.decision",
     "FlushTimeoutError": "common.errors",
     "GaussianMetaTS": "lab.meta_ts",
     "InputError": "common.errors",
-    "Pull": "agent.reward_function",
+    "Pull": "agent.sources.reward_function",
     "Result": "common.results",
-    "Rule": "common.rules",
+    "Rule": "common.algorithms.rules",
     "Server": "server.serving",
-    "Standing": "common.rules",
+    "Standing": "common.algorithms.rules",
     "UnavailableError": "common.errors",
-    "Worker": "agent.worker",
+    "Worker": "agent.rounds.worker",
     "run": "lab.launcher",
     "simulate": "lab.simulation",
-    "write_report": "server.pages.report",
+    "write_report": "report.writer",
 }
 __all__ = list(_MODULES)
 

@@ -1,0 +1,1 @@
+"""`brigand.Agent`, which decides on live traffic."""

@@ -1,0 +1,1 @@
+"""An agent of an experiment played in rounds."""

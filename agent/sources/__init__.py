@@ -1,0 +1,1 @@
+"""Where rewards come from: a simulation, or the user's function."""

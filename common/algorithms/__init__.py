@@ -1,0 +1,1 @@
+"""What to pull next: elimination rules, Thompson allocation, search and Meta-TS."""

@@ -1,0 +1,1 @@
+"""What both ends of live traffic share: the model, tokens and deduplication."""

@@ -1,0 +1,85 @@
+"""Options as users give them, from a file, flags or Python: gathered and checked, with one line for any fault."""
+
+import difflib
+import re
+import tomllib
+from collections.abc import Callable, Collection, Mapping
+from functools import cache
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import TypeAdapter, ValidationError
+
+from brigand.common.errors import InputError
+from brigand.common.spec.options import FamilyOptions, Spec, SpecFile
+from brigand.common.spec.tables.arms import read_text
+
+Model = TypeVar("Model", bound=FamilyOptions)
+_adapter: Callable[[type], TypeAdapter[Any]] = cache(TypeAdapter)
+
+
+def validated(model: type[Model], options: Mapping[str, Any], origins: Mapping[str, str] | None = None) -> Model:
+    """`origins` names the place, such as a file's line, that each option came from."""
+    declared = model.__dataclass_fields__
+    parsers = {key: each.metadata["parse"] for key, each in declared.items() if "parse" in each.metadata}
+    try:
+        checked: Model = _adapter(model).validate_python(
+            {key: parsers[key](value) if key in parsers else value for key, value in options.items()}
+        )
+    except ValidationError as error:
+        raise _refusal(error, declared, options, origins or {}) from None
+    for fault, applies in checked.contradictions().items():
+        if applies:
+            raise InputError(fault)
+    return checked
+
+
+def _refusal(
+    error: ValidationError, declared: Collection[str], options: Mapping[str, Any], origins: Mapping[str, str]
+) -> InputError:
+    # Of the kinds that an option may be, the one that fitted furthest has the most to say.
+    problems = error.errors()
+    problem = max((each for each in problems if each["loc"][:1] == problems[0]["loc"][:1]), key=lambda e: len(e["loc"]))
+    key = str(problem["loc"][0])
+    place = f"{origins[key]}: " if key in origins else ""
+    if key not in declared:
+        close = difflib.get_close_matches(key, declared, n=1)
+        fix = f"did you mean {close[0]}?" if close else f"the options are {', '.join(declared)}"
+        return InputError(f"{place}unknown option {key!r}; {fix}")
+    expected = problem["msg"].removeprefix("Input ")
+    expected = re.sub(r"[\d.]{20,}", lambda number: f"{float(number[0]):g}", expected)
+    fault = f"has {problem['input']!r:.80}, which" if len(problem["loc"]) > 2 else f"is {options[key]!r:.80}, but"
+    return InputError(f"{place}{key} {fault} {expected[0].lower()}{expected[1:]}")
+
+
+def gather_options(spec: SpecFile, options: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
+    """A spec file's options overlaid with those given directly, and the place of each that came from the file."""
+    given = {key: value for key, value in options.items() if value is not None}
+    from_file, origins = ({}, {}) if spec is None else _read_options(Path(spec))
+    return from_file | given, {key: place for key, place in origins.items() if key not in given}
+
+
+def spec_for_server(options: dict[str, Any], origins: dict[str, str]) -> Spec:
+    """For `create`. A pooled experiment that is given no size is for live traffic."""
+    sized = options.keys() & {"agents", "horizon", "budget", "stop_at", "tolerance"}
+    pooled = options.get("algorithm") == "pooled" or options.keys() & {"reward_window", "min_share"}
+    return validated(Spec, {"live": bool(pooled and not sized)} | options, origins)
+
+
+def _read_options(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
+    """A spec file's options, and the line of each. Its arms table is looked for beside it."""
+    if path.suffix.lower() in (".csv", ".tsv"):
+        raise InputError(f"{path} is a table, not a spec file; give it as --arms {path}")
+    text = read_text(path)
+    try:
+        typed = tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f'{path}: not valid TOML: {error}; write each line as key = 1 or key = "text"') from None
+    if not typed:
+        raise InputError(f"{path} has no options; write some, as in agents = 4, or leave the file out")
+    lines = {line.partition("=")[0].strip(" \t[]"): number for number, line in enumerate(text.splitlines(), 1)}
+    options = {key.replace("-", "_"): value for key, value in typed.items()}
+    origins = {key.replace("-", "_"): f"{path}, line {lines.get(key, 1)}" for key in typed}
+    if isinstance(options.get("arms"), str):
+        options["arms"] = path.parent / options["arms"]
+    return options, origins

@@ -1,0 +1,1 @@
+"""Evidence, posteriors, reward models and priors: the statistics that every algorithm shares."""

@@ -1,0 +1,95 @@
+"""A family's profile meets one task's evidence: an arm's mean is the task's level plus the arm's offset.
+
+The sum is taken on an axis without ends: the log-odds of a rate, or a Gaussian reward itself.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from brigand.common.stats.evidence import Array, Evidence
+from brigand.common.stats.reward_models import Gaussian, blend
+from brigand.proto.families_pb2 import Profile
+
+# The chance that the family's offsets say nothing about a task.
+UNLIKE_SHARE = 0.01
+# How far, in log-odds, a reading may lie from the rate at which it was taken.
+LONGEST_STEP = 3.0
+# A task may stray further than its family has, so each variance is multiplied by an unknown one of these. Their prior
+# is the one that turns a normal distribution into Student's, with this many degrees of freedom.
+_WIDENINGS = 2.0 ** np.arange(-2, 19)
+_FREEDOM = 6
+_LOG_WIDENINGS = np.log(_WIDENINGS)
+_WIDENING_PRIOR = -_FREEDOM / 2 * (_LOG_WIDENINGS + 1 / _WIDENINGS)
+
+
+@dataclass(frozen=True, slots=True)
+class Readings:
+    """Each arm's likelihood as a bell on the axis. An arm never pulled has precision 0."""
+
+    values: Array
+    precisions: Array
+
+    def weights(self, variances: Array | float) -> Array:
+        """The precision of each reading about a centre from which its arm strays with this variance."""
+        return np.asarray(self.precisions / (1 + self.precisions * variances))
+
+
+def rate_readings(pulls: Array, successes: Array, offsets: Array) -> Readings:
+    """The binomial likelihood, expanded at each rate shrunk by one event toward what its offset leads one to expect."""
+    pooled_odds = (successes.sum() + 0.5) / (pulls.sum() - successes.sum() + 0.5)
+    odds = pooled_odds * np.exp(np.clip(offsets - pulls @ offsets / max(pulls.sum(), 1e-300), -30, 30))
+    wins, losses = successes + np.maximum(odds, 1), pulls - successes + np.maximum(1 / odds, 1)
+    rates = wins / (wins + losses)
+    slopes = successes - pulls * rates
+    precisions = np.maximum(pulls * rates * (1 - rates), np.abs(slopes) / LONGEST_STEP)
+    return Readings(np.log(wins / losses) + slopes / np.maximum(precisions, 1e-300), precisions)
+
+
+def mean_readings(evidence: Evidence, noise: float) -> Readings:
+    """`noise` is the typical variance of one reward."""
+    return Readings(evidence.means, evidence.pulls / Gaussian(minimize=False).posterior(evidence, noise=noise).noise)
+
+
+def rate_moments(log_odds: Array, variances: Array) -> tuple[Array, Array]:
+    """The mean and variance of the Beta whose log-odds have about this mean and variance."""
+    odds = np.exp(np.clip(log_odds, -30, 30))
+    alpha, beta = (1 + odds) / variances + 0.5, (1 + 1 / odds) / variances + 0.5
+    return alpha / (alpha + beta), alpha * beta / (alpha + beta) ** 2 / (alpha + beta + 1)
+
+
+def normalized(log_weights: Array) -> Array:
+    weights = np.exp(log_weights - log_weights.max())
+    return np.asarray(weights / weights.sum())
+
+
+def fitted(profile: Profile, offsets: Array, variances: Array, readings: Readings) -> tuple[Array, Array]:
+    """Each arm's prior mean and variance in the task that gave these readings, which may be unlike its family."""
+    if not readings.precisions.any():
+        return profile.level + offsets, variances
+    strangers = np.full(len(offsets), profile.level), np.full(len(offsets), profile.newcomer_variance)
+    kin_fit, as_kin = _shifted(readings, profile.level + offsets, variances, profile.level_variance)
+    strangers_fit, as_strangers = _shifted(readings, *strangers, profile.level_variance)
+    return blend(np.asarray(np.log(1 / UNLIKE_SHARE - 1) + kin_fit - strangers_fit), as_kin, as_strangers)
+
+
+def _shifted(
+    readings: Readings, centres: Array, variances: Array, level_variance: float
+) -> tuple[float, tuple[Array, Array]]:
+    """The log-likelihood; and the arms' means and variances, with the task's level and how far its arms stray fitted.
+
+    What is unknown about the level before any reading moves all arms alike, so it is left out of their variances.
+    """
+    seen = np.flatnonzero(readings.precisions)
+    readings = Readings(readings.values[seen] - centres[seen], readings.precisions[seen])
+    # Rows are widenings of the arms' variances, and columns those of the level's.
+    weights = readings.weights(_WIDENINGS[:, None] * variances[seen])
+    precision = weights.sum(axis=1, keepdims=True)
+    shift = weights @ readings.values[:, None] / precision
+    misfit = (weights * (readings.values - shift) ** 2 - np.log(weights)).sum(axis=1, keepdims=True)
+    doubt = 1 + precision * (_WIDENINGS * level_variance)
+    fit = _WIDENING_PRIOR[:, None] + _WIDENING_PRIOR - 0.5 * (misfit + np.log(doubt) + shift**2 * precision / doubt)
+    belief, trust = normalized(fit), 1 - 1 / doubt
+    widening = np.exp(belief.sum(axis=1) @ _LOG_WIDENINGS)
+    moments = centres + (belief * trust * shift).sum(), widening * variances + (belief * trust**2 / precision).sum()
+    return float(fit.max() - np.log(belief.max())), moments

@@ -1,0 +1,1 @@
+"""The server's gRPC services, and who may call them."""

@@ -1,0 +1,1 @@
+"""Experiments on disk, and the commits that replies wait for."""

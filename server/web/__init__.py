@@ -1,0 +1,1 @@
+"""The server's HTTP side: live pages and Prometheus metrics."""
