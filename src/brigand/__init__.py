@@ -5,20 +5,20 @@ import logging
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from brigand.agent.live.decision import Decision as Decision
     from brigand.agent.live.agent import Agent as Agent
     from brigand.agent.live.agent import AgentStatus as AgentStatus
-    from brigand.agent.sources.reward_function import Pull as Pull
+    from brigand.agent.live.decision import Decision as Decision
     from brigand.agent.rounds.worker import Worker as Worker
-    from brigand.common.rpc.client import Client as Client
+    from brigand.agent.sources.reward_function import Pull as Pull
+    from brigand.common.algorithms.rules import Rule as Rule
+    from brigand.common.algorithms.rules import Standing as Standing
     from brigand.common.errors import BrigandError as BrigandError
     from brigand.common.errors import ConflictError as ConflictError
     from brigand.common.errors import FlushTimeoutError as FlushTimeoutError
     from brigand.common.errors import InputError as InputError
     from brigand.common.errors import UnavailableError as UnavailableError
     from brigand.common.results import Result as Result
-    from brigand.common.algorithms.rules import Rule as Rule
-    from brigand.common.algorithms.rules import Standing as Standing
+    from brigand.common.rpc.client import Client as Client
     from brigand.lab.launcher import run as run
     from brigand.lab.meta_ts import BernoulliMetaTS as BernoulliMetaTS
     from brigand.lab.meta_ts import GaussianMetaTS as GaussianMetaTS
