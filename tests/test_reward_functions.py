@@ -61,23 +61,23 @@ def test_run_takes_a_function_from_python():
 
 
 @pytest.mark.parametrize("is_async", [False, True])
-def test_concurrency_keeps_that_many_calls_going(is_async):
-    together, going, most = threading.Barrier(5, timeout=30), itertools.count(1), []
+def test_concurrency_keeps_that_many_calls_going_and_no_more(is_async):
+    together, going, most = threading.Barrier(5, timeout=30), set(), []
 
-    def plain(arm):
+    def plain(arm, pull):
+        going.add(pull.index)
         together.wait()
+        time.sleep(0.05)  # A sixth call has time to show itself.
+        most.append(len(going))
+        going.remove(pull.index)
         return 1
 
-    async def awaiting(arm):
-        most.append(next(going))
-        while len(most) % 5:
-            await asyncio.sleep(0.001)
-            if len(most) > 5:
-                break
-        return 1
+    async def awaiting(arm, pull):
+        with ThreadPoolExecutor(1) as pool:
+            return await asyncio.wrap_future(pool.submit(plain, arm, pull))
 
     evidence, report = pull(awaiting if is_async else plain, [6, 4], concurrency=5)
-    assert (evidence.pulls.tolist(), report.failed_calls) == ([6, 4], 0)
+    assert (evidence.pulls.tolist(), report.failed_calls, max(most)) == ([6, 4], 0, 5)
 
 
 @pytest.mark.parametrize("bad", [math.nan, math.inf, 1.5, -0.1, None, "1", [1, 0], OSError("down"), SystemExit(3)])
@@ -175,7 +175,8 @@ def test_whatever_fails_each_arm_gets_its_pulls_or_is_given_up(counts, failing, 
 
 
 def test_one_arm_needs_no_calls():
-    assert brigand.run(arms=["only"], reward_fn=lambda arm: 1, agents=1, horizon=1).ending == "one arm left"
+    result = brigand.run(arms=["only"], reward_fn=lambda arm: Path("called").touch() or 1, agents=2)
+    assert (result.ending, result.spent, Path("called").exists()) == ("one arm left", 0, False)
 
 
 def test_the_pull_may_be_a_keyword():
