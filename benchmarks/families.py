@@ -29,6 +29,7 @@ from brigand.lab.simulator import play, play_in_family
 from brigand.proto.families_pb2 import Delivery, History, PriorRequest, Task
 from brigand.server.families.deliveries import request_for
 from brigand.server.families.service import FamilyService
+from brigand.server.families.store import FamilyStore
 
 PAGE = GaussianHierarchy(sigma=1, sigma_0=0.1, sigma_q=0.5)
 TASKS, STEPS = 20, 200
@@ -161,10 +162,10 @@ def misleading(runs: int = 100) -> None:
             spec = Spec(algorithm=algorithm, agents=agents, horizon=horizon, seed=seed, family="f")
             return define("task", spec, ArmsTable(list(map(str, range(len(means)))), means.tolist()))
 
-        with closing(FamilyService.in_memory()) as library:
+        with closing(FamilyService(FamilyStore.in_memory())) as service:
             for seed in range(50):
-                play_in_family(task(usual, seed), library)
-            prior = library.call(methods.ASK, request_for(task(usual, 0)))
+                play_in_family(task(usual, seed), service)
+            prior = service.call(methods.ASK, request_for(task(usual, 0)))
         alone, misled, lost = [], [], []
         for seed in range(50, 50 + runs):
             swapped = task(changed, seed)
@@ -192,23 +193,23 @@ def cost(sizes: Sequence[int] = (100, 100_000), calls: int = 500) -> None:
         table = pack_rows([pulls, rng.binomial(500, rng.beta(20, 180, len(arms))), 0 * pulls])
         return Task(name=name, version=version, arms=arms, table=table)
 
-    def timed(library: FamilyService, method: methods.Method[Any, Any], request: Any) -> float:
+    def timed(service: FamilyService, method: methods.Method[Any, Any], request: Any) -> float:
         started = time.perf_counter()
-        library.call(method, request)
+        service.call(method, request)
         return 1000 * (time.perf_counter() - started)
 
     with tempfile.TemporaryDirectory() as small, tempfile.TemporaryDirectory() as large:
-        libraries = [FamilyService.in_folder(Path(folder)) for folder in (small, large)]
-        for library, size in zip(libraries, sizes, strict=True):
+        services = [FamilyService(FamilyStore.in_folder(Path(folder))) for folder in (small, large)]
+        for service, size in zip(services, sizes, strict=True):
             for first in range(0, size, 100):
-                library.call(methods.IMPORT, History(family="f", tasks=[task(str(first + n)) for n in range(100)]))
+                service.call(methods.IMPORT, History(family="f", tasks=[task(str(first + n)) for n in range(100)]))
         times = np.zeros((calls, len(sizes), 3))
         for call, place in np.ndindex(calls, len(sizes)):
             given = [Delivery(family="f", reward="bounded", task=task(str(call), version)) for version in (1, 2)]
-            asking = timed(libraries[place], methods.ASK, PriorRequest(family="f", reward="bounded", arms=arms))
-            times[call, place] = asking, *(timed(libraries[place], methods.GIVE, delivery) for delivery in given)
-        for library in libraries:
-            library.close()
+            asking = timed(services[place], methods.ASK, PriorRequest(family="f", reward="bounded", arms=arms))
+            times[call, place] = asking, *(timed(services[place], methods.GIVE, delivery) for delivery in given)
+        for service in services:
+            service.close()
     medians = np.median(times, axis=0)
     rows = [[f"{size:,}", *(f"{ms:.3f}" for ms in row)] for size, row in zip(sizes, medians, strict=True)]
     rows.append(["ratio", *(f"{ratio:.2f}" for ratio in medians[1] / medians[0])])

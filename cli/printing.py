@@ -8,10 +8,11 @@ from rich.table import Table
 
 from brigand.common.results import Result
 from brigand.report import wording
+from brigand.report.views import view_of
 
 ARMS_SHOWN = 10
-# These are for reports, and would swamp a line of JSON.
-_TABLES = ("round_table", "agent_table", "run_table", "task_table", "curve", "eliminated", "last_pulls")
+# These, and the keys that end in _table, are for reports, and would swamp a line of JSON.
+_TABLES = ("curve", "eliminated", "last_pulls")
 
 
 def plain(text: str) -> str:
@@ -33,7 +34,9 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], *, text_co
 
 def print_json(results: Iterable[Result]) -> None:
     for result in results:
-        print(jsonlib.dumps({key: value for key, value in result.items() if key not in _TABLES}))
+        print(
+            jsonlib.dumps({key: value for key, value in result.items() if key not in _TABLES and key[-6:] != "_table"})
+        )
 
 
 def print_results(results: Result | list[Result], *, json: bool) -> None:
@@ -62,18 +65,17 @@ def print_listing(entries: list[Result], *, json: bool) -> None:
 
 
 def _print_experiment(result: Result) -> None:
-    if "tasks" in result:
-        print(wording.series_note(result))
-    print(plain(wording.answer(result)), end="\n\n")
+    view = view_of(result)
+    print(*filter(None, [view.series_note(), plain(view.answer())]), sep="\n", end="\n\n")
     if result.best_arm is not None:
-        shown = wording.leading_arms(result, ARMS_SHOWN)
-        print_table(("arm", "pulls", "mean", "95% interval", "chance best"), (_arm_row(result, arm) for arm in shown))
+        shown, columns = view.leading_arms(ARMS_SHOWN), view.arm_columns()
+        names = (wording.clipped(arm) + (" (retired)" if arm in result.get("retired", ()) else "") for arm in shown)
+        rows = (
+            (name, *view.arm_cells(arm), *(cell(arm) for cell in columns.values()))
+            for name, arm in zip(names, shown, strict=True)
+        )
+        print_table(("arm", "pulls", "mean", "95% interval", "chance best", *columns), rows)
         hidden = len(result.p_best) - len(shown)
         print(f"and {hidden:,} more\n" if hidden else "")
-    for label, text in wording.figures(result):
-        print(f"{label:<10}{plain(text)}")
-
-
-def _arm_row(result: Result, arm: str) -> tuple[str, ...]:
-    name = wording.clipped(arm) + (" (retired)" if arm in result.get("retired", ()) else "")
-    return name, *wording.arm_cells(result, arm)
+    for label, text in view.figures():
+        print(f"{label:<9} {plain(text)}")

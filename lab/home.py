@@ -29,6 +29,7 @@ def open_families(server: str | None) -> Iterator[Families]:
             yield client.families
         return
     from brigand.server.families.service import FamilyService
+    from brigand.server.families.store import FamilyStore
 
-    with closing(FamilyService.in_folder(home())) as library:
-        yield Families(library)
+    with closing(FamilyService(FamilyStore.in_folder(home()))) as service:
+        yield Families(service)

@@ -9,9 +9,9 @@ import numpy as np
 from brigand.common.algorithms.elimination_step import allow_rule
 from brigand.common.errors import InputError
 from brigand.common.results import Result
+from brigand.common.results_builder import build_result
 from brigand.common.spec.definition import tables_of
 from brigand.common.spec.options import SpecFile
-from brigand.common.stats.regret import gaps
 from brigand.common.stats.reward_models import reward_model
 from brigand.lab import sweep
 from brigand.lab.baselines import play_baseline
@@ -20,7 +20,7 @@ from brigand.lab.sites import site_for
 from brigand.proto.experiment_pb2 import Definition
 from brigand.server.coordinators.rounds_facts import traffic
 from brigand.server.families.service import FamilyService
-from brigand.server.summary import identity
+from brigand.server.families.store import FamilyStore
 
 DEFAULT_RUNS = 20
 
@@ -55,7 +55,7 @@ def one_run(tasks: list[Definition], run: int) -> Result:
     if tasks[0].settings.rule:
         allow_rule(tasks[0].settings.rule)
     # Each run has a family of its own, which starts empty and is never stored.
-    with closing(FamilyService.in_memory()) if tasks[0].settings.family else nullcontext() as family:
+    with closing(FamilyService(FamilyStore.in_memory())) if tasks[0].settings.family else nullcontext() as family:
         return sweep.in_series([_one_task(task, family) for task in sweep.seeded(tasks, run)])
 
 
@@ -76,11 +76,5 @@ def _one_task(definition: Definition, family: FamilyService | None) -> Result:
         result = Result(traffic(coordinator.history), ending=coordinator.run.ending)
         result["curve"] = [[0, 0.0]] + [[done.clock * settings.agents, done.regret] for done in coordinator.history]
     best_arm = None if leader is None else names[leader]
-    result |= identity(definition) | sweep.judged(definition, best_arm, survivors)
-    result |= {
-        "regret": float(evidence.pulls @ gaps(definition)),
-        "spent": int(evidence.pulls.sum()),
-        "best_arm": best_arm,
-    }
-    result["pulls"] = dict(zip(names, evidence.pulls.astype(np.int64).tolist(), strict=True))
-    return result
+    result |= sweep.judged(definition, best_arm, survivors) | {"spent": int(evidence.pulls.sum()), "best_arm": best_arm}
+    return build_result(definition, "finished", evidence, None, result)

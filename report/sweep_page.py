@@ -7,11 +7,13 @@ from typing import Any
 
 from brigand.common.results import Result
 from brigand.report.charts import Chart, Point, Series, chart, series
-from brigand.report.rendering import render, toml
+from brigand.report.pages import render
+from brigand.report.view import Section
 from brigand.report.wording import amount, counted
 
 MOST_CURVE_CHARTS = 6
 MOST_RUNS = 1_000
+_BANDS = "Means over runs. A band holds the middle 80% of them."
 # The options that a sweep can vary: what each is called on an axis, and in a legend.
 OPTIONS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "algorithm": ("algorithm", str),
@@ -44,10 +46,12 @@ def sweep_page(results: list[Result]) -> str:
         "sweep.html",
         results=results,
         headline=_headline(results, varied),
-        comparisons=[_against_communication(results, varied), *_curves(results, varied)],
-        trends=[trend for key in varied if key != "algorithm" for trend in _trends(results, varied, key)],
+        comparisons=Section("Regret", _BANDS, [_against_communication(results, varied), *_curves(results, varied)]),
+        trends=Section(
+            "Scaling", "", [each for key in varied if key != "algorithm" for each in _trends(results, varied, key)]
+        ),
         runs=list(islice(runs, MOST_RUNS)),
-        spec=toml(spec | {"seed": first.seed, "runs": first.runs}),
+        spec=spec | {"seed": first.seed, "runs": first.runs},
     )
 
 

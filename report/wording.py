@@ -1,29 +1,13 @@
 """Results put into words, the same in the terminal as on a page."""
 
-import heapq
 import math
-from collections.abc import Iterable
-from typing import Any
+import re
 
 from brigand.common.results import Result
 
 UNFINISHED = ("waiting", "running", "stopping")
 SLIGHT_CHANCE = 0.001
 NAME_CHARS = 60
-CAUSES_SHOWN = 10
-
-_ENDINGS = {
-    "one arm left": "one arm was left",
-    "horizon": "the horizon was reached",
-    "budget": "the budget was spent",
-    "sure": "the winner was sure enough",
-    "stopped": "it was stopped",
-    "failed": "it failed",
-}
-
-
-def ending(result: Result) -> str:
-    return _ENDINGS[result.ending]
 
 
 def chance(probability: float) -> str:
@@ -54,83 +38,13 @@ def clipped(name: str) -> str:
     return name if len(name) <= NAME_CHARS else name[: NAME_CHARS - 1] + "…"
 
 
-def answer(result: Result) -> str:
-    """The answer so far, in one sentence."""
-    if result.best_arm is None:
-        return "No winner can be named." if any(result.pulls.values()) else "No rewards have been handed in."
-    mean, interval = estimate(result.means[result.best_arm], result.interval)
-    lead = "The best arm so far is" if result.state in UNFINISHED else "The best arm is"
-    if result.winner not in (None, result.best_arm):
-        lead = f"{result.winner} was named the winner, though the best arm by the rewards is"
-    return (
-        f"{lead} {result.best_arm}: mean {mean} (95% interval {interval}), {chance(result.confidence)} sure to be best."
-    )
+def slug(title: str) -> str:
+    """For a file's name, or an element's id."""
+    return "-".join(re.findall("[a-z0-9]+", title.lower().replace("θ", "theta").replace("'", "")))[:NAME_CHARS]
 
 
-def series_note(result: Result) -> str:
-    return f"{result.tasks} tasks; the figures are totals, and the arms those of the last."
-
-
-def leading_arms(result: Result, most: int) -> list[str]:
-    """By their chance of being best, and where that is next to nothing, by their means."""
-    chances, means, sign = result.p_best, result.means, -1 if result.spec["goal"] == "minimize" else 1
-
-    def standing(arm: str) -> tuple[float, float]:
-        return max(chances[arm] or 0, SLIGHT_CHANCE), -math.inf if means[arm] is None else sign * means[arm]
-
-    return heapq.nlargest(most, chances, key=standing)
-
-
-def arm_pulls(result: Result, arm: str) -> int:
-    """Those behind its mean: in a series of tasks, the last one's."""
-    return int(result.get("last_pulls", result.pulls)[arm])
-
-
-def arm_cells(result: Result, arm: str) -> tuple[str, str, str, str]:
-    """Its pulls, mean, interval and chance of being best."""
-    mean, interval = estimate(result.means[arm], result.intervals[arm]) if result.intervals[arm] else ("", "")
-    return (
-        f"{arm_pulls(result, arm):,}",
-        mean,
-        interval,
-        "" if result.p_best[arm] is None else chance(result.p_best[arm]),
-    )
-
-
-def fates(result: Result) -> dict[str, str]:
-    """A word for each arm that is no longer simply in play."""
-    words = {"eliminated": "eliminated", "set_aside": "set aside", "retired": "retired"}
-    ousted = {arm: word for key, word in words.items() for arm in result.get(key, ())}
-    return ousted | ({result.winner: "winner"} if result.winner else {})
-
-
-def _timing(timing: dict[str, Any]) -> str:
-    return f"p50 {timing['p50']:,.1f} ms, p99 {timing['p99']:,.1f} ms"
-
-
-def figures(result: Result) -> Iterable[tuple[str, str]]:
-    yield "state", result.state + (f": {ending(result)}" if result.state == "finished" else "")
-    if result.winner:
-        yield "winner", result.winner
-    yield "regret", "unknown, since the rewards are real" if result.regret is None else amount(result.regret)
-    failed = f", and {result.failed_calls:,} failed calls" if result.get("failed_calls") else ""
-    fleet = f"{result.algorithm}, {counted(result.agents, 'agent')}, seed {result.seed}"
-    yield "pulls", f"{sum(result.pulls.values()):,}{failed}; {fleet}"
-    traffic = f"{counted(result.messages, 'message')} and {result.bytes:,} bytes"
-    yield ("traffic", traffic) if result.spec.get("live") else ("rounds", f"{result.rounds:,}, with {traffic}")
-    if result.latency_ms["p50"] is not None:
-        yield "latency", _timing(result.latency_ms)
-        yield "waiting", _timing(result.wait_ms)
-    if result.expected_loss is not None and result.state != "finished":
-        yield "loss", f"{result.expected_loss:.2g} a pull is expected from settling on the best arm now"
-    if result.get("pulls_unreported"):
-        yield "lost", f"{counted(result.agents_lost, 'agent')}, with about {result.pulls_unreported:,} pulls unreported"
-    if result.get("refused"):
-        yield "refused", ", ".join(f"{count:,} {reason}" for reason, count in result.refused.items())
-    for arm, cause in list(result.get("set_aside", {}).items())[:CAUSES_SHOWN]:
-        yield "set aside", f"{arm}: {cause}"
-    for note in result.notes:
-        yield "note", note
+def is_search(result: Result) -> bool:
+    return any(key in result.spec for key in ("budget", "stop_at", "top"))
 
 
 def sweep_note(result: Result) -> str:
@@ -149,7 +63,7 @@ def sweep_table(results: list[Result]) -> tuple[list[str], list[list[str]]]:
 
 
 def _sweep_row(result: Result, delayed: bool) -> dict[str, str]:
-    interval, searches = result.regret_interval, "budget" in result.spec or "stop_at" in result.spec
+    interval, searches = result.regret_interval, is_search(result)
     return {
         "algorithm": result.algorithm,
         "agents": str(result.agents),

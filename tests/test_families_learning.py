@@ -12,25 +12,26 @@ from brigand.common.rpc import methods
 from brigand.common.stats.packing import pack_rows
 from brigand.proto.families_pb2 import Delivery, Hyperparameters, PriorRequest, Task
 from brigand.server.families.service import FamilyService
+from brigand.server.families.store import FamilyStore
 
 ARMS = list("abcd")
 
 
 @pytest.fixture
-def library():
-    with closing(FamilyService.in_memory()) as library:
-        yield library
+def service():
+    with closing(FamilyService(FamilyStore.in_memory())) as service:
+        yield service
 
 
-def give(library, name, pulls, means, sd=1.0, family="f", reward="gaussian", version=0):
+def give(service, name, pulls, means, sd=1.0, family="f", reward="gaussian", version=0):
     table = pack_rows([pulls, pulls * means, (pulls - 1) * sd**2])
     task = Task(name=str(name), version=version, arms=ARMS, table=table)
-    library.call(methods.GIVE, Delivery(family=family, reward=reward, task=task))
+    service.call(methods.GIVE, Delivery(family=family, reward=reward, task=task))
 
 
-def ask(library, family="f", reward="gaussian", seed=0, **given):
+def ask(service, family="f", reward="gaussian", seed=0, **given):
     request = PriorRequest(family=family, reward=reward, arms=ARMS, hyperparameters=Hyperparameters(**given), seed=seed)
-    return library.call(methods.ASK, request)
+    return service.call(methods.ASK, request)
 
 
 def simulate(means, sd="", **options):
@@ -40,28 +41,28 @@ def simulate(means, sd="", **options):
 
 
 @pytest.mark.parametrize(("origin", "unit"), [(0, 1), (1e9, 1e3), (0, 1e-30)])
-def test_spreads_and_offsets_are_learned_in_any_unit(library, origin, unit):
+def test_spreads_and_offsets_are_learned_in_any_unit(service, origin, unit):
     rng, offsets = np.random.default_rng(0), np.array([-0.6, 0, 0.2, 0.4])
     for task in range(200):
         pulls = rng.choice([10.0, 50, 400], 4)
         means = rng.normal(3, 2) + rng.normal(offsets, 0.2) + rng.normal(0, pulls**-0.5)
-        give(library, task, pulls, origin + unit * means, sd=unit)
-    profile = ask(library).profile
+        give(service, task, pulls, origin + unit * means, sd=unit)
+    profile = ask(service).profile
     assert np.diff(profile.offsets) / unit == pytest.approx(np.diff(offsets), abs=0.06)
     assert np.sqrt(profile.variances) / unit == pytest.approx([0.2] * 4, rel=0.25)
     assert [(profile.level - origin) / unit, profile.level_variance**0.5 / unit] == pytest.approx([3, 2], rel=0.25)
 
 
-def test_explicit_values_give_the_classes_prior_whenever_they_are_first_named(library):
+def test_explicit_values_give_the_classes_prior_whenever_they_are_first_named(service):
     learner = brigand.GaussianMetaTS(1, 0.3, 2, 3, 4, method="ada-ts")
     for task, means in enumerate([np.arange(4.0), np.ones(4)]):
-        give(library, task, np.ones(4), means)
+        give(service, task, np.ones(4), means)
         for arm, reward in enumerate(means):
             learner.receive_reward(task, 0, arm, reward, episode_finished=True)
-        prior = ask(library, sigma=1, sigma_0=0.3, sigma_q=2)
+        prior = ask(service, sigma=1, sigma_0=0.3, sigma_q=2)
         assert prior.means[:] == pytest.approx(learner.posterior_u[2])
         assert prior.variances[:] == pytest.approx(learner.posterior_cov_diag[2])
-    draws = [ask(library, seed=seed, sigma=1, sigma_0=0.3, sigma_q=2, method="meta-ts") for seed in range(300)]
+    draws = [ask(service, seed=seed, sigma=1, sigma_0=0.3, sigma_q=2, method="meta-ts") for seed in range(300)]
     assert draws[0].variances[:] == pytest.approx([0.09] * 4)
     assert np.var([draw.means[0] for draw in draws]) == pytest.approx(learner.meta_post.variance[0], rel=0.25)
 
@@ -78,11 +79,11 @@ def test_explicit_values_give_the_classes_prior_whenever_they_are_first_named(li
         ("gaussian", [1e100, -1e100, 0, 1], 1e99),
     ],
 )
-def test_extreme_tasks_leave_a_usable_prior(library, reward, means, sd):
-    give(library, "plain", np.full(4, 50.0), np.array([0.1, 0.2, 0.3, 0.4]), sd=0.4, reward=reward)
+def test_extreme_tasks_leave_a_usable_prior(service, reward, means, sd):
+    give(service, "plain", np.full(4, 50.0), np.array([0.1, 0.2, 0.3, 0.4]), sd=0.4, reward=reward)
     for task in range(3):
-        give(library, task, np.array([1e9, 1, 1e9, 2]), np.array(means, float), sd, reward=reward)
-    prior = ask(library, reward=reward)
+        give(service, task, np.array([1e9, 1, 1e9, 2]), np.array(means, float), sd, reward=reward)
+    prior = ask(service, reward=reward)
     assert np.isfinite([prior.means, prior.variances]).all()
     assert min(prior.variances) > 0
 

@@ -42,14 +42,14 @@ class GaussianHierarchy:
         return np.asarray(np.array([pulls, totals]) / (pulls * self.sigma_0**2 + self.sigma**2))
 
     def meta_posterior(self, terms: Array) -> Normal:
-        """Of γ."""
+        """Of γ: precision 1/σq² + Σ n/(n σ0² + σ²), and mean Σ S/(n σ0² + σ²) over that, for sums of rewards S."""
         return normal_posterior(terms[0], terms[1], self.sigma_q**2)
 
     def draw(self, terms: Array, rng: np.random.Generator) -> Array:
         return self.meta_posterior(terms).draw(rng)
 
     def posterior(self, gamma: Array, pulls: Array, totals: Array, gamma_variance: Array | float = 0.0) -> Normal:
-        """Of a task's means. With a `gamma_variance`, from the other tasks alone, γ is integrated out as in AdaTS."""
+        """Of a task's means, from N(γ, σ0² + `gamma_variance`). That integrates γ out, as AdaTS does (Basu, 2021)."""
         noise = self.sigma**2
         excess = normal_posterior(pulls / noise, (totals - pulls * gamma) / noise, self.sigma_0**2 + gamma_variance)
         return Normal(gamma + excess.mean, excess.variance)
@@ -79,7 +79,7 @@ class BetaHierarchy:
         return np.asarray((fits - fits.max(axis=0)).sum(axis=1))
 
     def meta_posterior(self, terms: Array) -> Array:
-        """The chance of each candidate."""
+        """The chance of each candidate: Q · Π B(α+s, β+f)/B(α, β) over tasks and arms, normalized."""
         return normalized(self.log_q + terms)
 
     def draw(self, terms: Array, rng: np.random.Generator) -> Array:

@@ -1,8 +1,14 @@
 """The default model, which is told nothing: mean = the task's level + the arm's offset + a deviation of their own.
 
-Offsets ~ N(0, σq²), deviations ~ N(0, σ0²) and levels ~ N(μ, τ²), and the log-likelihoods of σq, σ0 and τ are summed
-over a grid. A task's level is fitted once, when it arrives, to the offsets as they are then known. Given the levels,
-the rest is the Gaussian hierarchy of Meta-TS at each point of the grid.
+Offsets ~ N(0, σq²), deviations ~ N(0, σ0²) and levels ~ N(μ, τ²): crossed random effects, with half-Cauchy priors on
+σq, σ0 and τ (Gelman, 2006), whose log-likelihoods are summed over a grid. A task's level is fitted once, on arrival, to
+the offsets as then known. Given the levels, the rest is the Gaussian hierarchy of Meta-TS at each point of the grid.
+An arm's reading in a task has precision p and lies r from the level. With w = 1/(1/p + σ0²), W = Σ w and V = Σ w·r:
+
+    offset ~ N(V/(W + 1/σq²), 1/(W + 1/σq²))
+    ln L(σ0, σq) = -½ Σ_readings [ln(1 + p·σ0²) + w·r²] + ½ Σ_arms [V²/(W + 1/σq²) - ln(1 + W·σq²)] - ½ Σ_tasks ln P
+
+where P = Σ 1/(1/w + the offset's variance) is the precision of a task's level, which is integrated out.
 """
 
 from typing import Any

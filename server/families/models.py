@@ -60,7 +60,7 @@ class GivenGaussian(Model):
 
 
 class GivenBeta(Model):
-    """Candidates name arms by position, so a task with another number of arms is passed over."""
+    """Serves the mean and variance of the candidates' mixture. A task with another number of arms is passed over."""
 
     row_size = 0
 

@@ -1,4 +1,4 @@
-"""Between a server's experiments and the prior service: it fetches their priors, and delivers the evidence they owe."""
+"""Between a server's experiments and the prior service: it fetches their priors, and delivers their evidence."""
 
 import asyncio
 import logging
@@ -16,16 +16,17 @@ from brigand.proto.experiment_pb2 import Definition
 from brigand.proto.families_pb2 import Delivery, FamilyQuery, Prior
 from brigand.server.families.deliveries import delivery_of, request_for
 from brigand.server.families.service import FamilyService
+from brigand.server.families.store import FamilyStore
 from brigand.server.storage.committer import GroupCommitter
 from brigand.server.storage.store import OutboxEntry
 
 log = logging.getLogger(__name__)
 
-ROUND_EVERY_S = 2.0
+DELIVER_EVERY_S = 2.0
 # Deliveries take no more than this share of the server's time, however many experiments are running.
 MOST_BUSY = 0.1
 LONGEST_PAUSE_S = 30.0
-# How long a caller waits for what is owed to be delivered first.
+# How long a caller waits for the outbox to be delivered first.
 CATCH_UP_S = 10.0
 
 
@@ -35,7 +36,7 @@ class PriorClient:
         self._store = committer.experiments.store
         self._delivering = asyncio.Lock()
         # Why the last delivery failed, until one succeeds.
-        self._trouble = ""
+        self._last_error = ""
 
     async def call(self, method: Method[Request, Reply], request: Request) -> Reply:
         return await asyncio.to_thread(self._service.call, method, request)
@@ -65,22 +66,22 @@ class PriorClient:
         return prior
 
     async def _catch_up(self, family: str) -> None:
-        """Deliver what is owed now, as far as that is quick, so that the next answer reflects it."""
+        """Empty the outbox now, as far as that is quick, so that the next answer reflects it."""
         with suppress(TimeoutError):
             async with asyncio.timeout(CATCH_UP_S):
                 await self.deliver(family)
 
     async def deliver(self, family: str | None = None) -> None:
-        """What is owed to one family, or to all. What cannot be delivered stays owed."""
+        """The outbox entries for one family, or for all. An entry that cannot be delivered stays there."""
         try:
             for entry in await self._store.run(self._store.outbox, family):
                 async with self._delivering:
                     await self._deliver_one(entry)
-                self._trouble = ""
+                self._last_error = ""
         except BrigandError as error:
-            if str(error) != self._trouble:
+            if str(error) != self._last_error:
                 log.warning("evidence for families is kept until it can be delivered: %s", error)
-            self._trouble = str(error)
+            self._last_error = str(error)
 
     async def _deliver_one(self, entry: OutboxEntry) -> None:
         delivery = Delivery.FromString(entry.final_evidence)
@@ -88,7 +89,7 @@ class PriorClient:
             try:
                 coordinator = await self._committer.experiments.get(entry.uid)
             except NotFoundError:
-                return  # It has just been deleted, and the next round finds its final evidence.
+                return  # It has just been deleted, and the next delivery finds its final evidence.
             delivery = delivery_of(coordinator)
             await self._committer.stored(coordinator)
         delivery.age += time.time()
@@ -98,27 +99,27 @@ class PriorClient:
             log.warning("the family %s will not take the evidence of task %x: %s", delivery.family, entry.uid, error)
         await self._store.run(self._store.mark_delivered, entry)
 
-    async def make_rounds(self) -> None:
+    async def deliver_regularly(self) -> None:
         while True:
             started = time.monotonic()
             try:
                 await self.deliver()
             except Exception:
                 log.exception("delivering evidence failed")
-            await asyncio.sleep(min(max(ROUND_EVERY_S, (time.monotonic() - started) / MOST_BUSY), LONGEST_PAUSE_S))
+            await asyncio.sleep(min(max(DELIVER_EVERY_S, (time.monotonic() - started) / MOST_BUSY), LONGEST_PAUSE_S))
 
 
 @asynccontextmanager
 async def open_prior_client(committer: GroupCommitter, priors: str | os.PathLike[str]) -> AsyncIterator[PriorClient]:
     """`priors` is a folder to keep families in, or a prior service's join URL or URL file."""
     is_folder = os.path.isdir(priors)  # noqa: PTH112 - Path.is_dir raises on a URL too long to be a file's name.
-    with closing(FamilyService.in_folder(Path(priors)) if is_folder else Connection(priors)) as service:
+    with closing(FamilyService(FamilyStore.in_folder(Path(priors))) if is_folder else Connection(priors)) as service:
         prior_client = PriorClient(committer, service)
-        rounds = asyncio.create_task(prior_client.make_rounds())
+        deliveries = asyncio.create_task(prior_client.deliver_regularly())
         try:
             yield prior_client
         finally:
-            rounds.cancel()
+            deliveries.cancel()
             # The server's own store may be about to go, as that of `brigand run` does.
             if is_folder:
                 await prior_client.deliver()

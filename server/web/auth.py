@@ -7,7 +7,7 @@ from starlette.middleware.base import RequestResponseEndpoint
 from starlette.requests import Request
 from starlette.responses import PlainTextResponse, RedirectResponse, Response
 
-from brigand.report.rendering import POLICY
+from brigand.report.pages import POLICY
 from brigand.server.identity import PAGE_KEY, Identity
 from brigand.server.web.listener import HttpListener
 

@@ -26,10 +26,10 @@ class HttpListener:
 
     async def knocked(self) -> None:
         """Return once somebody is waiting to be let in."""
-        loop, knock = asyncio.get_running_loop(), asyncio.Event()
-        loop.add_reader(self.socket, knock.set)
+        loop, waiting = asyncio.get_running_loop(), asyncio.Event()
+        loop.add_reader(self.socket, waiting.set)
         try:
-            await knock.wait()
+            await waiting.wait()
         finally:
             loop.remove_reader(self.socket)
 

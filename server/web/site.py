@@ -16,8 +16,7 @@ from starlette.responses import HTMLResponse, Response
 from starlette.routing import Route
 
 from brigand.common.errors import BrigandError, NotFoundError
-from brigand.report.experiment_page import experiment_page
-from brigand.report.rendering import render
+from brigand.report.pages import experiment_page, render
 from brigand.server.identity import Identity
 from brigand.server.rpc.control_service import ControlService
 from brigand.server.storage.committer import GroupCommitter

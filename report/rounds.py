@@ -1,0 +1,55 @@
+"""What is shown of an experiment played in rounds."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from brigand.report.charts import Chart, chart, series
+from brigand.report.view import Section, View
+from brigand.report.wording import counted
+
+
+class RoundsView(View):
+    def communication(self) -> Iterator[tuple[str, str]]:
+        yield from (("rounds", f"{self.result.rounds:,}, with {text}") for _, text in super().communication())
+        for label, timing in ("latency", self.result.latency_ms), ("waiting", self.result.wait_ms):
+            if self.result.latency_ms["p50"] is not None:
+                yield label, f"p50 {timing['p50']:,.1f} ms, p99 {timing['p99']:,.1f} ms"
+
+    def sections(self) -> Iterator[Section]:
+        yield Section("Learning", charts=[self.all_arms_chart(), *self._elimination_charts(), self._regret_chart()])
+        charts = [
+            self._by_round("Traffic in each round", "count", bytes="bytes", messages="messages"),
+            self._by_round("Latency, without the waiting", "ms", latency_ms_p50="p50", latency_ms_p99="p99"),
+            self._by_round("Waiting for slower agents", "ms", wait_ms_p50="p50", wait_ms_p99="p99"),
+        ]
+        yield Section("Communication", self._slowest(), charts)
+
+    def _elimination_charts(self) -> Iterator[Chart | None]:
+        rounds = [row for row in self.result.round_table if row["kind"] not in ("pooled", "final")]
+        thetas = {row["phase"]: row["theta"] for row in rounds if row["theta"] is not None}
+        left = ({0: len(self.result.means)} if rounds else {}) | {row["phase"] or 1: row["arms_left"] for row in rounds}
+        extreme = "largest" if self.result.spec["goal"] == "maximize" else "smallest"
+        yield chart(f"θ*, the fleet's {extreme} sample", "phase", "θ*", [series("", thetas.items())])
+        yield chart("Arms left", "phase", "arms", [series("", left.items())], log="y")
+
+    def _regret_chart(self) -> Chart | None:
+        result = self.result
+        if result.regret is None or not result.round_table:
+            return None
+        by_round = [(0, 0), *((row["steps"] * result.agents, row["regret"]) for row in result.round_table)]
+        return chart("Regret over time", "pulls by the fleet", "regret", [series("", result.get("curve", by_round))])
+
+    def _by_round(self, title: str, unit: str, **labels: str) -> Chart | None:
+        rounds = self.result.round_table
+        lines = (series(label, ((row["round"], row[key]) for row in rounds)) for key, label in labels.items())
+        return chart(title, "round", unit, lines, log="y")
+
+    def _slowest(self) -> str:
+        rounds, agents = self.result.round_table, self.result.agent_table
+        if self.result.agents < 2 or not rounds:
+            return ""
+        ((rank, times),) = Counter(row["slowest_agent"] for row in rounds).most_common(1)
+        label = next((f" ({agent['label']})" for agent in agents if agent["agent"] == rank and agent["label"]), "")
+        return (
+            f"The slowest was agent {rank}{label}: the last to report in {times:,} of {counted(len(rounds), 'round')}."
+        )
