@@ -14,7 +14,7 @@ x-brigand: &brigand
     # The cores are shared among the containers already.
     OPENBLAS_NUM_THREADS: "1"
 
-# Where a reward function or a rule is looked for.
+# Where a spec file, a reward function or a rule is looked for.
 x-code: &code ${CODE:-.}:/code:ro
 
 services:
@@ -22,6 +22,7 @@ services:
     <<: *brigand
     command:
       - server
+      - spec=${SPEC:-}
       - rule=${RULE:-}
       - advertise_pages=127.0.0.1:${PAGE_PORT:-7071}
     restart: on-failure:3
@@ -32,6 +33,7 @@ services:
     <<: *brigand
     command:
       - agent
+      - spec=${SPEC:-}
       - reward_fn=${REWARD_FN:-}
       - concurrency=${CONCURRENCY:-}
       - delay_ms=${DELAY_MS:-}
@@ -48,6 +50,7 @@ services:
     command:
       - experiment
       - name=${EXPERIMENT:-}
+      - spec=${SPEC:-}
       - arms=${ARMS:-}
       - horizon=${HORIZON:-}
       - algorithm=${ALGORITHM:-}
@@ -65,6 +68,7 @@ services:
       - pull_timeout=${PULL_TIMEOUT:-}
       - lease=${LEASE:-}
       - patience=${PATIENCE:-}
+      - delay_ms=${DELAY_MS:-}
     depends_on: [agent]
     healthcheck: {disable: true}
     # Only to begin with: it becomes the owner of this folder, so that the results are theirs.

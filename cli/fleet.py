@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 import brigand
-from brigand.cli.options import Data, Json, Name, ServerOption, SpecArgument, with_options
+from brigand.cli.options import Data, Json, Name, ServerOption, SpecArgument, flags_of, with_options
 from brigand.common.errors import ExperimentError, InputError
 from brigand.common.rpc.urls import DEFAULT_LISTEN, server_or_default
 
@@ -76,14 +76,19 @@ def create(options: dict[str, Any], name: Name, spec: SpecArgument = None, serve
 
 @app.command()
 @with_options
-def agent(options: dict[str, Any], name: Name, server: ServerOption = None) -> None:
-    """Be one agent of an experiment, until it ends."""
+def agent(options: dict[str, Any], name: Name, spec: SpecArgument = None, server: ServerOption = None) -> None:
+    """Be one agent of an experiment, until it ends; and of those that follow it under `brigand run --server`."""
     from brigand.common.spec.options import Spec
-    from brigand.common.spec.validation import validated
+    from brigand.common.spec.validation import gather_options, validated
 
     logging.getLogger("brigand").setLevel(logging.INFO)
-    spec = validated(Spec, options)
-    brigand.Worker(name, server_or_default(server), spec.reward_fn, spec.concurrency, spec.delay_ms, spec.rule).run()
+    given, origins = gather_options(spec, options)
+    # A spec's other keys are the experiment's, and may be lists.
+    own = validated(Spec, {key: given[key] for key in given.keys() & set(flags_of("agent"))}, origins)
+    url = server_or_default(server)
+    with brigand.Client(url) as client:
+        for each in client.series(name):
+            brigand.Worker(each, url, own.reward_fn, own.concurrency, own.delay_ms, own.rule).run()
 
 
 @app.command()

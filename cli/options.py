@@ -29,9 +29,13 @@ Out = Annotated[Path | None, typer.Option("--out", metavar="DIR", help="Write re
 Data = Annotated[Path, typer.Option("--data", metavar="DIR", help="The server's data folder.")]
 
 
+def flags_of(command: str) -> dict[str, Field[Any]]:
+    return {each.name: each for each in fields(Spec) if command in each.metadata.get("commands", ())}
+
+
 def with_options(command: Command) -> Command:
     """Give a command the options that name it. Those that the user typed reach it as the dict `options`."""
-    flags = [each for each in fields(Spec) if command.__name__ in each.metadata.get("commands", ())]
+    flags = flags_of(command.__name__).values()
 
     @functools.wraps(command)
     def gathering(**arguments: Any) -> None:

@@ -1,7 +1,7 @@
-"""What each container of docker-compose.yml runs: `compose.py ROLE key=value ...`, where an empty value is left out.
+"""`compose.py ROLE key=value ...` runs a container's `brigand` command with those flags; an empty one is left out.
 
-The `experiment` container posts a notice in a shared volume, and the others end when it does, so that `up` returns.
-Containers tell that another lives by its file lock, which goes however it ends, and which needs no network.
+It adds only what Compose lacks: containers end when `experiment` does, so that `up` returns. That container posts a
+notice in a shared volume and holds a lock on it, which goes however it ends.
 """
 
 import fcntl
@@ -10,110 +10,112 @@ import signal
 import socket
 import subprocess
 import sys
-import threading
+import tempfile
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
 from pathlib import Path
 from urllib.parse import urlsplit
 
-import brigand
-from brigand.common.errors import BrigandError, ExperimentError, InputError
+from brigand.common.errors import BrigandError, ExperimentError, InputError, NotFoundError
+from brigand.common.rpc.client import Client
+from brigand.common.spec.validation import gather_options
 
 DATA, PRIORS, JOIN, CODE, RESULTS = map(Path, ("/data", "/priors", "/join", "/code", "/results"))
-ARMS, NOTICE, AGENT_URL = Path("/run/secrets/arms"), JOIN / "experiment", JOIN / "agent.url"
+NOTICE, AGENT_URL = JOIN / "experiment", JOIN / "agent.url"
 POLL_S = 0.1
-# Agents also fail when the experiment does, and then the server's word on the cause is worth waiting for.
+# Agents also fail when the experiment does, and then its own word on the cause is worth waiting for.
 LAST_WORD_S = 5
 
-Process = subprocess.Popen[bytes]
 
-
-def server(**options: str) -> int:
-    addresses = {"listen": "0.0.0.0:7070", "advertise": "server:7070", "pages": "0.0.0.0:7071"}
+def server(spec: str = "", **options: object) -> int:
+    from_spec = gather_options(spec or None, {})[0]
+    options = {key: from_spec[key] for key in ("rule",) if key in from_spec} | options
+    options |= {"data": DATA, "listen": "0.0.0.0:7070", "advertise": "server:7070", "pages": "0.0.0.0:7071"}
     done = _when_to_stop_serving()
     # Compose does not tell a service which profiles are on, so the server starts again if the prior service appears.
-    if not _is_held(PRIORS):
-        with _brigand("server", data=DATA, **addresses, **options) as process:
-            status = _watch(process, until=lambda: done() or _is_held(PRIORS))
-        if status is not None or done():
-            return status or 0
-    with _brigand("server", data=DATA, priors=PRIORS / "admin.url", **addresses, **options) as process:
-        return _watch(process, until=done) or 0
+    if not _is_locked(PRIORS):
+        status = _brigand("server", until=lambda: done() or _is_locked(PRIORS), options=options)
+        if status or not _is_locked(PRIORS):
+            return status
+    return _brigand("server", until=done, options=options | {"priors": PRIORS / "admin.url"})
 
 
 def priors() -> int:
-    with (
-        _holding(DATA),
-        _brigand("family", "serve", data=DATA, listen="0.0.0.0:7072", advertise="priors:7072") as process,
-    ):
-        return _watch(process, until=_when_to_stop_serving()) or 0
+    _lock(DATA)
+    options = {"data": DATA, "listen": "0.0.0.0:7072", "advertise": "priors:7072"}
+    return _brigand("family", "serve", until=_when_to_stop_serving(), options=options)
 
 
-def agent(**options: str) -> int:
-    notice = Notice()
-    with _holding(JOIN, fcntl.LOCK_SH):
-        _wait(until=lambda: notice.is_over() or bool(notice.name))
-        if notice.is_over():
-            return 0
-        with _brigand("agent", notice.name, server=AGENT_URL, **options) as process:
-            status = _watch(process, until=notice.is_over)
-        if not status:
-            # `up --exit-code-from experiment` stops everything at the first exit, so that must not be an agent's.
-            _wait(until=notice.is_over)
+def agent(spec: str = "", **options: object) -> int:
+    notice, alive, status = Notice(), _lock(JOIN, fcntl.LOCK_SH), 0
+    _wait(until=lambda: notice.is_over() or bool(notice.name))
+    if notice.name:
+        status = _brigand("agent", notice.name, spec, until=notice.is_over, options=options | {"server": AGENT_URL})
+    if status:
+        os.close(alive)
+    # `up --exit-code-from experiment` stops everything at the first exit, so that must not be an agent's.
     _wait(until=notice.is_over)
-    return status or 0
+    return 0 if status < 0 else status
 
 
-def experiment(name: str = "", arms: str = "", **options: str) -> int:
-    name = name or time.strftime("%Y%m%d-%H%M%S")
-    draft = NOTICE.with_suffix(".draft")
-    with draft.open("w") as notice, _holding(draft):
-        draft.replace(NOTICE)
-        url, admin_url, page = ((DATA / f"{role}.url").read_text() for role in ("agent", "admin", "page"))
-        _write_secret(AGENT_URL, url, owner=DATA)
-        _become_the_user()
-        # In the environment, the secret is on no command line.
-        os.environ["BRIGAND_SERVER"] = url
-        admin = brigand.Client(admin_url)
-        if (RESULTS / name).exists() or any(entry.name == name for entry in admin.experiments()):
-            raise InputError(f"there has been an experiment {name}; give EXPERIMENT another name, or none")
-        try:
-            admin.create(name, agents=_count_agents(), arms=ARMS if arms else None, **options)
-        except InputError as error:
-            raise InputError(str(error).replace(str(ARMS), arms)) from None
-        notice.write(name)
-        notice.flush()
-        _write_secret(RESULTS / "page.url", page, owner=RESULTS)
-        print(f"Live page: https://{urlsplit(page).netloc} (the link with its secret is in results/page.url)")
-        with admin:
-            return _follow(name, admin)
+def experiment(name: str = "", spec: str = "", **options: object) -> int:
+    name, draft = name or time.strftime("%Y%m%d-%H%M%S"), NOTICE.with_suffix(".draft")
+    draft.write_text("")
+    _lock(draft)
+    url, admin_url, page = ((DATA / f"{role}.url").read_text() for role in ("agent", "admin", "page"))
+    _write_secret(AGENT_URL, url, owner=DATA)
+    notice = draft.replace(NOTICE).open("w", buffering=1)
+    _become_the_user()
+    admin = Client(admin_url)
+    if (RESULTS / name).exists() or _state(admin, name):
+        raise InputError(f"there has been an experiment {name}; give EXPERIMENT another name, or none")
+    _write_secret(RESULTS / "page.url", page, owner=RESULTS)
+    print(f"Live page: https://{urlsplit(page).netloc} (the link with its secret is in results/page.url)")
 
+    # In a folder of links, so that tables keep their endings, and messages name files as the user knows them.
+    os.chdir(tempfile.mkdtemp())
+    os.environ["PYTHONPATH"], spec = str(CODE), spec and str(CODE / spec)
+    Path("results").symlink_to(RESULTS)
+    for table in options.keys() & {"arms", "cases"}:
+        options[table] = link = Path(Path(str(options[table])).name)
+        link.symlink_to(f"/run/secrets/{table}")
+    _write_secret(Path("admin.url"), admin_url, owner=RESULTS)
+    options |= {"server": "admin.url", "name": name, "out": Path("results", name), "agents": _agents(spec)}
 
-def _follow(name: str, admin: brigand.Client) -> int:
-    """Compose stops this container before the agents, so on Ctrl-C they can still hand in what they have."""
-    interrupted, status = threading.Event(), None
-    signal.signal(signal.SIGTERM, lambda *_: interrupted.set())
-    with _brigand("status", name, "--wait") as process, suppress(subprocess.TimeoutExpired):
-        _watch(process, until=lambda: interrupted.is_set() or not _is_held(JOIN, fcntl.LOCK_EX))
-        if interrupted.is_set():
-            admin.stop(name)
-        status = process.wait(LAST_WORD_S)
-    os.chdir(RESULTS.parent)
-    with _brigand("report", name, out=Path(RESULTS.name, name)) as process:
-        process.wait()
-    if status is None and not interrupted.is_set():
-        admin.stop(name)
+    silent_since = time.monotonic()
+
+    def agents_failed() -> bool:
+        """Also tells them the name, once there is an experiment to join."""
+        nonlocal silent_since
+        if not notice.tell() and _state(admin, name) in ("waiting", "running"):
+            print(name, file=notice)
+        silent_since = time.monotonic() if _is_locked(JOIN, against=fcntl.LOCK_EX) else silent_since
+        return time.monotonic() - silent_since > LAST_WORD_S
+
+    status = _brigand("run", spec, until=agents_failed, options=options)
+    if time.monotonic() - silent_since > LAST_WORD_S:
         raise ExperimentError("every agent has failed; their logs say why")
-    return 128 + signal.SIGTERM if interrupted.is_set() else process.returncode or status or 0
+    return status
 
 
-def _count_agents() -> int:
-    """Compose has started them all by now, and `--scale` sets no variable."""
+def _state(admin: Client, name: str) -> str:
     try:
-        return len(socket.getaddrinfo("agent", None, socket.AF_INET, socket.SOCK_STREAM))
+        return str(admin.status(name).state)
+    except NotFoundError:
+        return ""
+
+
+def _agents(spec: str) -> str:
+    """Compose has started them all by now, and `--scale` sets no variable. A spec may ask for fewer."""
+    try:
+        running = len(socket.getaddrinfo("agent", None, socket.AF_INET, socket.SOCK_STREAM))
     except socket.gaierror:
         raise InputError("no agent container is running; AGENTS must be at least 1") from None
+    wanted = gather_options(spec or None, {})[0].get("agents", running)
+    counts = wanted if isinstance(wanted, list) else [wanted]
+    if more := [count for count in counts if isinstance(count, int) and count > running]:
+        raise InputError(f"the spec asks for {max(more)} agents, but {running} are running; set AGENTS={max(more)}")
+    return ",".join(map(str, counts))
 
 
 def _become_the_user() -> None:
@@ -133,7 +135,7 @@ def _write_secret(path: Path, text: str, *, owner: Path) -> None:
 
 
 class Notice:
-    """This `up`'s experiment as the other containers see it. It has a name once it has been created."""
+    """This `up`'s experiment as the other containers see it. It has a name while it runs."""
 
     def __init__(self) -> None:
         self.name, self._seen = "", False
@@ -141,62 +143,44 @@ class Notice:
         self._started = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME) + started_ticks / os.sysconf("SC_CLK_TCK")
 
     def is_over(self) -> bool:
-        with suppress(FileNotFoundError), NOTICE.open() as notice:
-            held = not _can_lock(notice.fileno(), fcntl.LOCK_SH)
-            # One that nobody holds is an earlier `up`'s, unless it was posted after this container started.
-            self._seen |= held or os.fstat(notice.fileno()).st_mtime > self._started
-            self.name = notice.read() if held else ""
-            return self._seen and not held
-        return False
+        if not NOTICE.exists():
+            return False
+        # One that nobody holds is an earlier `up`'s, unless it was posted after this container started.
+        posted_since, held = NOTICE.stat().st_mtime > self._started, _is_locked(NOTICE)
+        self._seen |= held or posted_since
+        self.name = NOTICE.read_text().strip() if held else ""
+        return self._seen and not held
 
 
 def _when_to_stop_serving() -> Callable[[], bool]:
     return (lambda: False) if os.environ.get("KEEP_SERVER", "") not in ("", "0") else Notice().is_over
 
 
-@contextmanager
-def _holding(path: Path, kind: int = fcntl.LOCK_EX) -> Iterator[None]:
-    with _opened(path) as descriptor:
-        fcntl.flock(descriptor, kind)
-        yield
+def _lock(path: Path, kind: int = fcntl.LOCK_EX) -> int:
+    """Of a file or a folder, until this process ends or closes the descriptor."""
+    fcntl.flock(descriptor := os.open(path, os.O_RDONLY), kind)
+    return descriptor
 
 
-def _is_held(path: Path, against: int = fcntl.LOCK_SH) -> bool:
-    with _opened(path) as descriptor:
-        return not _can_lock(descriptor, against)
-
-
-def _can_lock(descriptor: int, kind: int) -> bool:
-    try:
-        fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
-
-
-@contextmanager
-def _opened(path: Path) -> Iterator[int]:
-    """Unlike `open`, this takes a folder too."""
+def _is_locked(path: Path, against: int = fcntl.LOCK_SH) -> bool:
     descriptor = os.open(path, os.O_RDONLY)
     try:
-        yield descriptor
+        fcntl.flock(descriptor, against | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
     finally:
         os.close(descriptor)
+    return False
 
 
-@contextmanager
-def _brigand(*words: str, **options: object) -> Iterator[Process]:
+def _brigand(*words: str, until: Callable[[], bool], options: dict[str, object]) -> int:
+    """Its exit status. Once `until()`, or when this container is stopped, it is asked to end, and waited for."""
     flags = [f"--{key.replace('_', '-')}={value}" for key, value in options.items()]
-    with subprocess.Popen(["brigand", *words, *flags]) as process:
+    with subprocess.Popen(["brigand", *filter(None, words), *flags]) as process:
         try:
-            yield process
+            _wait(until=lambda: process.poll() is not None or until())
         finally:
             process.terminate()
-
-
-def _watch(process: Process, *, until: Callable[[], bool]) -> int | None:
-    """Its exit status, or None if it still runs."""
-    _wait(until=lambda: process.poll() is not None or until())
     return process.returncode
 
 

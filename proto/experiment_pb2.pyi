@@ -28,11 +28,14 @@ class Definition(google.protobuf.message.Message):
     PRIOR_FIELD_NUMBER: builtins.int
     UID_FIELD_NUMBER: builtins.int
     REQUEST_FIELD_NUMBER: builtins.int
+    FOLLOWED_BY_FIELD_NUMBER: builtins.int
     name: builtins.str
     uid: builtins.int
     """Set by the server. An experiment that is deleted and created again gets another."""
     request: builtins.int
     """Chosen at random by the creator, so that a repeated Create is told from a second one."""
+    followed_by: builtins.str
+    """In a series or a sweep, the experiment that its agents are to play next."""
     @property
     def settings(self) -> global___Settings: ...
     @property
@@ -63,9 +66,10 @@ class Definition(google.protobuf.message.Message):
         prior: brigand.proto.families_pb2.Prior | None = ...,
         uid: builtins.int = ...,
         request: builtins.int = ...,
+        followed_by: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["prior", b"prior", "settings", b"settings"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["arms", b"arms", "columns", b"columns", "means", b"means", "name", b"name", "prior", b"prior", "request", b"request", "sds", b"sds", "settings", b"settings", "uid", b"uid"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["arms", b"arms", "columns", b"columns", "followed_by", b"followed_by", "means", b"means", "name", b"name", "prior", b"prior", "request", b"request", "sds", b"sds", "settings", b"settings", "uid", b"uid"]) -> None: ...
 
 global___Definition = Definition
 

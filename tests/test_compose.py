@@ -234,3 +234,14 @@ def test_the_profile_keeps_families_in_a_container_of_their_own(compose):
     assert docker("wait", *compose.containers("experiment")).strip() == "0"
     [priors] = compose.containers("priors")
     eventually(lambda: "apart" in docker("exec", priors, "brigand", "family", "list", "--server", "/data/admin.url"))
+
+
+def test_a_spec_file_gives_a_series_of_tasks_and_its_agents(compose):
+    compose.give("weeks.csv", "task,arm,mean\n1,a,0.2\n1,b,0.4\n2,a,0.3\n2,b,0.6\n3,a,0.1\n3,b,0.3\n")
+    compose.give("weeks.toml", "arms = 'weeks.csv'\nagents = 2\nhorizon = 500\nseed = 3\n")
+    (compose.folder / "weeks.toml").chmod(0o644)
+    assert "set AGENTS=2" in compose("up", AGENTS=1, SPEC="weeks.toml")
+    compose("up", AGENTS=3, SPEC="weeks.toml", EXPERIMENT="weeks")
+    [summary] = json.loads((compose.results / "weeks/summary.json").read_text())
+    simulated = brigand.simulate(compose.folder / "weeks.toml", runs=1)
+    assert (summary["tasks"], summary["regret"]) == (3, simulated.regret)

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any, Self
 
@@ -62,6 +62,17 @@ class Client:
                 watcher(news)
             if news.over:
                 return persistently(partial(self.status, name, details=details))
+
+    def series(self, name: str) -> Iterator[str]:
+        """This name, and then that of each experiment which follows it, for as long as each finishes."""
+        while name:
+            yield name
+            try:
+                watch = partial(self.connection.call, methods.WATCH, control.WatchRequest(experiment=name))
+                news = json.loads(persistently(watch, for_s=CREATE_PATIENCE_S).text)
+            except (NotFoundError, UnavailableError):
+                return
+            name = news["followed_by"] if news["state"] == "finished" else ""
 
     def experiments(self) -> list[Result]:
         """Each one's name, algorithm, state, and numbers of arms and pulls."""

@@ -172,3 +172,5 @@ class Spec(ExperimentOptions):
         le=10**6,
     )
     ray: str | None = option("run simulate", "ADDRESS", "Place the work on this Ray cluster.")
+    server: str | Path | None = option("run", "URL", "Play on this server, with agents that you start elsewhere.")
+    name: str = option("run", "NAME", "What those agents are to be given.", "run")

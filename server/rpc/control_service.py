@@ -78,6 +78,7 @@ class ControlService:
                     coordinator, lambda: coordinator.over or coordinator.rounds_played > request.after_round
                 )
         news = {"state": coordinator.state, "over": coordinator.over} | coordinator.progress(request.after_round)
+        news["followed_by"] = coordinator.definition.followed_by
         await self._committer.stored(coordinator)
         return control.Json(text=json.dumps(news))
 
