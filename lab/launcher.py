@@ -49,12 +49,14 @@ def run(spec: SpecFile = None, *, observer: Observer | None = None, **options: A
     """
     specs, listed = sweep.combinations(spec, options)
     tables = tables_of(specs[0])
-    if tables[0].means is None and not specs[0].reward_fn:
+    if tables[0].means is None and not (specs[0].reward_fn or specs[0].server):
         raise InputError(f"{specs[0].arms} has no means to simulate rewards from: add a mean column, or --reward-fn")
     if baseline := next((chosen.algorithm for chosen in specs if chosen.algorithm in BASELINES), None):
         raise InputError(f"{baseline} is a baseline, which only `brigand simulate` plays")
     series, runs = [sweep.definitions(chosen, tables) for chosen in specs], specs[0].runs or 1
     launcher = _Launcher(observer, len(specs) * runs * len(tables), sweeps=listed or runs > 1)
+    if specs[0].server and specs[0].family and (listed or runs > 1):
+        raise InputError("each run of a sweep starts its family afresh, so on a server give no family, list or runs")
     try:
         with site_for(specs[0]) as site, launcher:
             for chosen, tasks in zip(specs, series, strict=True):
@@ -88,7 +90,9 @@ class _Launcher(ExitStack):
 
     def play_runs(self, host: str, worker_pool: WorkerPool, spec: Spec, tasks: list[Definition]) -> None:
         # The server is loaded and started only now, while the first agents load.
-        if not self._finished:
+        if not self._finished and spec.server:
+            self._client, self._agent_url = self.enter_context(Client(spec.server)), ""
+        elif not self._finished:
             self._serve(host, stores_family=bool(spec.family) and not self._sweeps)
         self._finished.append([])
         for number in range(spec.runs or 1):
@@ -115,9 +119,10 @@ class _Launcher(ExitStack):
             self._observer.serving(server)
 
     def _play(self, worker_pool: WorkerPool, spec: Spec, definition: Definition) -> None:
-        name, number = definition.name, next(self._numbers)
-        if self._experiments > 1:
-            definition.name = f"{number} {name}"[:100].strip()
+        number = next(self._numbers)
+        name = spec.name if definition.name == "run" else definition.name
+        definition.name = spec.name if number == 1 else f"{spec.name} ({number})"
+        definition.followed_by = f"{spec.name} ({number + 1})" if number < self._experiments else ""
         if self._observer:
             self._observer.starting(definition, number, self._experiments)
         self._client.submit(definition)

@@ -46,7 +46,24 @@ class ThisMachine:
             yield job(*each)
 
 
+class UsersAgents(ThisMachine):
+    """The user starts them, and they follow the run's experiments by themselves."""
+
+    def worker_pool(self, agents: int) -> WorkerPool:
+        return self
+
+    def assign(self, worker: object) -> None: ...
+
+    def check(self) -> None: ...
+
+    def close(self) -> None: ...
+
+
 def site_for(spec: Spec) -> AbstractContextManager[Site]:
+    if spec.server and spec.ray:
+        raise InputError("--ray starts agents for a server of the run's own; leave out --server")
+    if spec.server:
+        return nullcontext(UsersAgents())
     if spec.ray is None:
         return nullcontext(ThisMachine())
     if not importlib.util.find_spec("ray"):
