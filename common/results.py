@@ -48,6 +48,11 @@ class AgentRow(TypedDict):
     arms: list[str]
 
 
+def regret_curve(points: Iterable[Iterable[float]]) -> list[dict[str, float]]:
+    """A result's `curve`, from rows of pulls and regret so far, and for several runs the ends of a band."""
+    return [dict(zip(("pulls", "regret", "low", "high"), point, strict=False)) for point in points]
+
+
 def percentiles(samples: Iterable[float]) -> dict[str, float | None]:
     """By nearest rank."""
     ordered = sorted(samples)

@@ -8,7 +8,7 @@ import numpy as np
 
 from brigand.common.algorithms.elimination_step import allow_rule
 from brigand.common.errors import InputError
-from brigand.common.results import Result
+from brigand.common.results import Result, regret_curve
 from brigand.common.results_builder import build_result
 from brigand.common.spec.definition import tables_of
 from brigand.common.spec.options import SpecFile
@@ -69,12 +69,14 @@ def _one_task(definition: Definition, family: FamilyService | None) -> Result:
         # The central sampler is one that the fleet would have to call for every pull.
         calls = settings.horizon if settings.algorithm == "central" else 0
         result = Result(rounds=calls, messages=2 * settings.agents * calls, bytes=None if calls else 0)
-        result |= {"ending": "horizon", "curve": curve.tolist()}
+        result |= {"ending": "horizon", "curve": regret_curve(curve.tolist())}
     else:
         coordinator = play_in_family(definition, family) if family else play(definition)
         evidence, leader, survivors = coordinator.totals, coordinator.leader(), ~coordinator.eliminated()
         result = Result(traffic(coordinator.history), ending=coordinator.run.ending)
-        result["curve"] = [[0, 0.0]] + [[done.clock * settings.agents, done.regret] for done in coordinator.history]
+        result["curve"] = regret_curve(
+            [(0, 0), *((at.clock * settings.agents, at.regret) for at in coordinator.history)]
+        )
     best_arm = None if leader is None else names[leader]
     result |= sweep.judged(definition, best_arm, survivors) | {"spent": int(evidence.pulls.sum()), "best_arm": best_arm}
     return build_result(definition, "finished", evidence, None, result)

@@ -11,7 +11,7 @@ import numpy as np
 
 from brigand.common.algorithms.elimination_step import allow_rule
 from brigand.common.errors import InputError
-from brigand.common.results import Result
+from brigand.common.results import Result, regret_curve
 from brigand.common.spec.definition import define
 from brigand.common.spec.options import Spec, SpecFile, comma_separated
 from brigand.common.spec.tables.arms import ArmsTable
@@ -87,10 +87,8 @@ def in_series(results: list[Result]) -> Result:
     series["pulls"], series["last_pulls"] = _summed([task.pulls for task in results], 1), results[-1].pulls
     series["task_table"] = [{key: task[key] for key in ("name", "best_arm", "regret", "rounds")} for task in results]
     if series.regret is not None:
-        series["curve"] = [[0, 0.0]]
-        for task in results:
-            pulls, regret = series.curve[-1]
-            series.curve.append([pulls + sum(task.pulls.values()), regret + task.regret])
+        totals = np.cumsum([(0, 0), *((sum(task.pulls.values()), task.regret) for task in results)], axis=0)
+        series["curve"] = regret_curve(totals.tolist())
     return series
 
 
@@ -123,7 +121,7 @@ def over_runs(runs: list[Result]) -> Result:
         if len(runs) > 1:
             half = float(stdtrit(len(runs) - 1, 0.975) * regrets.std(ddof=1) / len(runs) ** 0.5)
             mean["regret_interval"] = [mean.regret - half, mean.regret + half]
-        mean["curve"] = _band([np.array(run.curve) for run in runs])
+        mean["curve"] = _band([np.array([(row["pulls"], row["regret"]) for row in run.curve]) for run in runs])
     columns = ("seed", "best_arm", "ending", "latency_ms", "wait_ms", *figures)
     mean["run_table"] = [{key: run[key] for key in columns if key in run} for run in runs]
     return mean
@@ -134,5 +132,4 @@ def _band(curves: list[np.ndarray[Any, Any]]) -> list[dict[str, float]]:
     most = max(curve[-1, 0] for curve in curves)
     pulls = np.unique(np.geomspace(max(most / 1e4, 1), max(most, 1), 60).round())
     regrets = np.array([np.interp(pulls, *curve.T) for curve in curves])
-    rows = np.array([pulls, regrets.mean(axis=0), *np.percentile(regrets, [10, 90], axis=0)]).T.tolist()
-    return [dict(zip(("pulls", "regret", "low", "high"), row, strict=True)) for row in rows]
+    return regret_curve(np.array([pulls, regrets.mean(axis=0), *np.percentile(regrets, [10, 90], axis=0)]).T.tolist())

@@ -33,11 +33,8 @@ class RoundsView(View):
         yield chart("Arms left", "phase", "arms", [series("", left.items())], log="y")
 
     def _regret_chart(self) -> Chart | None:
-        result = self.result
-        if result.regret is None or not result.round_table:
-            return None
-        by_round = [(0, 0), *((row["steps"] * result.agents, row["regret"]) for row in result.round_table)]
-        return chart("Regret over time", "pulls by the fleet", "regret", [series("", result.get("curve", by_round))])
+        line = series("", ((row["pulls"], row["regret"]) for row in self.result.get("curve", ())))
+        return chart("Regret over time", "pulls by the fleet", "regret", [line]) if self.result.round_table else None
 
     def _by_round(self, title: str, unit: str, **labels: str) -> Chart | None:
         rounds = self.result.round_table

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from brigand.common.results import ONLY_SUCCESSES, Result
+from brigand.common.results import ONLY_SUCCESSES, Result, regret_curve
 from brigand.common.results_builder import VERSION as VERSION
 from brigand.common.results_builder import Estimates, build_result
 from brigand.common.stats.regret import gaps
@@ -20,6 +20,10 @@ def summarizer(coordinator: Coordinator, now: float, *, details: bool = False) -
     facts = Result(notes=[], agents=definition.settings.agents)
     facts["regret"] = None if coordinator.real else float(totals.pulls @ gaps(definition))
     coordinator.add_facts(facts, now, details=details)
+    if "round_table" in facts and facts.regret is not None:
+        facts["curve"] = regret_curve(
+            [(0, 0), *((row["steps"] * facts.agents, row["regret"]) for row in facts.round_table)]
+        )
     return lambda: build_result(definition, state, totals, None if ONLY_SUCCESSES in facts.notes else estimate(), facts)
 
 
