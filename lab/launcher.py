@@ -162,5 +162,4 @@ def _with_regret(definition: Definition, result: Result) -> Result:
     """Adds what only the true means can tell."""
     if result.regret is not None:
         result |= sweep.judged(definition, result.best_arm, ~np.isin(definition.arms[:], result.eliminated))
-        result["curve"] = [[0, 0.0]] + [[row["steps"] * result.agents, row["regret"]] for row in result.round_table]
     return result
