@@ -370,7 +370,7 @@ class FamilyListing(google.protobuf.message.Message):
 global___FamilyListing = FamilyListing
 
 @typing.final
-class Lesson(google.protobuf.message.Message):
+class FamilyPrior(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     FAMILY_FIELD_NUMBER: builtins.int
@@ -397,4 +397,4 @@ class Lesson(google.protobuf.message.Message):
     def HasField(self, field_name: typing.Literal["family", b"family", "prior", b"prior"]) -> builtins.bool: ...
     def ClearField(self, field_name: typing.Literal["arms", b"arms", "family", b"family", "prior", b"prior", "simulated", b"simulated"]) -> None: ...
 
-global___Lesson = Lesson
+global___FamilyPrior = FamilyPrior

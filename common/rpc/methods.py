@@ -56,7 +56,7 @@ CHANGE_ARMS = Method("Admin/ChangeArms", control.ArmsChange, Empty, admin_only=T
 ASK = Method("Families/Ask", families.PriorRequest, families.Prior, deadline_s=15)
 GIVE = Method("Families/Give", families.Delivery, families.Receipt)
 LIST_FAMILIES = Method("Families/List", families.FamilyQuery, families.FamilyListing)
-SHOW_FAMILY = Method("Families/Show", families.FamilyQuery, families.Lesson)
+SHOW_FAMILY = Method("Families/Show", families.FamilyQuery, families.FamilyPrior)
 IMPORT = Method("Families/Import", families.History, families.Receipt, admin_only=True)
 FORGET = Method("Families/Forget", families.FamilyQuery, families.Receipt, admin_only=True)
 FAMILIES: tuple[Method[Any, Any], ...] = (ASK, GIVE, LIST_FAMILIES, SHOW_FAMILY, IMPORT, FORGET)

@@ -132,13 +132,13 @@ class FamilyService:
             return found[0]
         raise NotFoundError(f"there is no family {name!r:.120}; `brigand family list` shows those there are")
 
-    def _show(self, query: wire.FamilyQuery) -> wire.Lesson:
+    def _show(self, query: wire.FamilyQuery) -> wire.FamilyPrior:
         family = self._family(query.family)
         simulated = query.simulated if query.HasField("simulated") else bool(family.simulated and not family.real)
         pool = self._pool(family.name, family.reward, _SOURCES[simulated])
         arms = self._store.arms(pool.record.id, limits.MAX_ARMS)
         # No arm has an empty name, so the last stands for a newcomer.
-        return wire.Lesson(family=family, simulated=simulated, arms=arms, prior=pool.prior([*arms, ""]))
+        return wire.FamilyPrior(family=family, simulated=simulated, arms=arms, prior=pool.prior([*arms, ""]))
 
     def _forget(self, query: wire.FamilyQuery) -> wire.Receipt:
         self._store.forget(self._family(query.family).name, time.time())
