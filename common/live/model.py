@@ -187,6 +187,10 @@ class LiveModel:
     def pulls(self) -> int:
         return int(self._timeline.pulls())
 
+    @property
+    def rewards(self) -> int:
+        return int(self._timeline.total().rewards.pulls.sum())
+
     def only_successes(self) -> bool:
         return self._timeline.only_successes()
 
