@@ -15,7 +15,7 @@ import numpy as np
 
 import brigand
 from benchmarks.harness import BRIGAND, brigand_server, peak_mb, seconds, table
-from brigand.agent.rounds.policies import make_policy
+from brigand.agent.rounds.agent import RoundsAgent
 from brigand.agent.sources.base import SimulatedSource
 from brigand.common.rpc import channels, methods, status
 from brigand.common.rpc.urls import resolve
@@ -87,7 +87,7 @@ async def play_fleet(url, agents):
                 welcome = await bound("unary_unary", methods.JOIN)(JoinRequest(experiment="x", request=number + 1))
                 seat = Seat(experiment=welcome.definition.uid, member=welcome.member)
                 await (attendance := bound("unary_stream", methods.ATTEND)(seat)).read()
-            policy = make_policy(welcome, SimulatedSource(welcome.definition, welcome.rank))
+            policy = RoundsAgent(welcome, SimulatedSource(welcome.definition, welcome.rank))
             exchange = bound("stream_stream", methods.EXCHANGE)()
             await exchange.write(policy.open())
             while (directive := await exchange.read()).task != Directive.DONE:

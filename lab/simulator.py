@@ -1,12 +1,11 @@
-"""One experiment played by the real policies and coordinator, handing messages over by function call."""
+"""One experiment played by the real agents and coordinator, handing messages over by function call."""
 
-from brigand.agent.rounds.policies import make_policy
+from brigand.agent.rounds.agent import RoundsAgent
 from brigand.agent.sources.base import SimulatedSource
 from brigand.common.errors import ExperimentError
 from brigand.common.rpc import methods
 from brigand.proto.experiment_pb2 import Definition
 from brigand.proto.rounds_pb2 import JoinRequest
-from brigand.server.coordinators.kinds import rounds_coordinator
 from brigand.server.coordinators.rounds import RoundsCoordinator
 from brigand.server.families.deliveries import delivery_of, request_for
 from brigand.server.families.service import FamilyService
@@ -16,12 +15,12 @@ def play(definition: Definition) -> RoundsCoordinator:
     """Returns the coordinator, once the experiment has ended."""
     # The ids and timings are those of a real run in size alone, so that the same bytes are counted.
     definition.uid = 1
-    coordinator = rounds_coordinator(definition, {}, now=0)
-    policies = []
+    coordinator = RoundsCoordinator(definition, {}, now=0)
+    agents = []
     for member in range(1, definition.settings.agents + 1):
         welcome = coordinator.join(JoinRequest(request=member), now=0)
-        policies.append(make_policy(welcome, SimulatedSource(welcome.definition, welcome.rank)))
-    reports = [policy.open() for policy in policies]
+        agents.append(RoundsAgent(welcome, SimulatedSource(welcome.definition, welcome.rank)))
+    reports = [agent.open() for agent in agents]
     while True:
         for report in reports:
             coordinator.submit(report, now=0)
@@ -29,7 +28,7 @@ def play(definition: Definition) -> RoundsCoordinator:
             raise ExperimentError(coordinator.run.failure)
         if coordinator.run.ending:
             return coordinator
-        reports = [policy.follow(member.reply) for policy, member in zip(policies, coordinator.roster, strict=True)]
+        reports = [agent.follow(member.reply) for agent, member in zip(agents, coordinator.roster, strict=True)]
         for report in reports:
             report.latency_ms = 0
 

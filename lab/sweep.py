@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from brigand.common.algorithms.elimination_step import allow_rule
+from brigand.common.algorithms.registry import allow_rule
 from brigand.common.errors import InputError
 from brigand.common.results import Result, regret_curve
 from brigand.common.spec.definition import define

@@ -3,6 +3,7 @@
 isort:skip_file
 What coordinators of rounds keep on disk. None of it crosses the wire, and every later release must go on reading it."""
 
+import brigand.proto.algorithms_pb2
 import brigand.proto.rounds_pb2
 import builtins
 import collections.abc
@@ -151,30 +152,37 @@ class Member(google.protobuf.message.Message):
 global___Member = Member
 
 @typing.final
-class Field(google.protobuf.message.Message):
-    """Who holds which arms in an elimination."""
+class EliminationState(google.protobuf.message.Message):
+    """What an elimination's coordinator keeps between rounds."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     HOLDERS_FIELD_NUMBER: builtins.int
     TRIALS_FIELD_NUMBER: builtins.int
     DEALT_FIELD_NUMBER: builtins.int
+    TASK_FIELD_NUMBER: builtins.int
+    PHASE_FIELD_NUMBER: builtins.int
     holders: builtins.bytes
     """For each arm a little-endian 32-bit number: its holder's rank, -1 if several share it, -2 if it is eliminated."""
     trials: builtins.bytes
     """`paper-literal` only, as Counts.table."""
     dealt: builtins.bytes
     """Like `holders`: the rank that each arm was last dealt to, or -1."""
+    task: brigand.proto.algorithms_pb2.EliminationDirective.Task.ValueType
+    """What members were last told to play."""
+    phase: builtins.int
     def __init__(
         self,
         *,
         holders: builtins.bytes = ...,
         trials: builtins.bytes = ...,
         dealt: builtins.bytes = ...,
+        task: brigand.proto.algorithms_pb2.EliminationDirective.Task.ValueType = ...,
+        phase: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["dealt", b"dealt", "holders", b"holders", "trials", b"trials"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["dealt", b"dealt", "holders", b"holders", "phase", b"phase", "task", b"task", "trials", b"trials"]) -> None: ...
 
-global___Field = Field
+global___EliminationState = EliminationState
 
 @typing.final
 class Failures(google.protobuf.message.Message):

@@ -19,7 +19,7 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from brigand.common.algorithms.elimination_step import allow_rule
+from brigand.common.algorithms.registry import allow_rule
 from brigand.common.errors import ConflictError, InputError
 from brigand.common.rpc.channels import SERVER_OPTIONS
 from brigand.common.rpc.urls import DEFAULT_LISTEN, resolve, split_address

@@ -6,7 +6,7 @@ import numpy as np
 
 from brigand.common.results import ONLY_SUCCESSES, Result, regret_curve
 from brigand.common.results_builder import VERSION as VERSION
-from brigand.common.results_builder import Estimates, build_result
+from brigand.common.results_builder import build_result
 from brigand.common.stats.regret import gaps
 from brigand.proto.experiment_pb2 import Definition
 from brigand.server.coordinators.base import Coordinator
@@ -16,7 +16,7 @@ def summarizer(coordinator: Coordinator, now: float, *, details: bool = False) -
     """Copies what the result is made from, and returns the slow rest of the work, which is safe on any thread."""
     definition, state = Definition(), coordinator.state
     definition.CopyFrom(coordinator.definition)
-    totals, estimate = coordinator.totals[np.arange(len(definition.arms))], _estimator(coordinator)
+    totals, estimate = coordinator.totals[np.arange(len(definition.arms))], coordinator.estimator()
     facts = Result(notes=[], agents=definition.settings.agents)
     facts["regret"] = None if coordinator.real else float(totals.pulls @ gaps(definition))
     coordinator.add_facts(facts, now, details=details)
@@ -25,10 +25,3 @@ def summarizer(coordinator: Coordinator, now: float, *, details: bool = False) -
             [(0, 0), *((row["steps"] * facts.agents, row["regret"]) for row in facts.round_table)]
         )
     return lambda: build_result(definition, state, totals, None if ONLY_SUCCESSES in facts.notes else estimate(), facts)
-
-
-def _estimator(coordinator: Coordinator) -> Callable[[], Estimates | None]:
-    model, evidence = coordinator.model, coordinator.comparable()
-    usable, leader = coordinator.usable(), coordinator.leader()
-    posterior, pulled = model.posterior(evidence, coordinator.priors.given(evidence)), evidence.pulls > 0
-    return lambda: None if leader is None else Estimates.from_posterior(model, posterior, pulled, usable, leader)

@@ -8,17 +8,17 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import brigand
-from brigand.agent.rounds.policies import make_policy
+from brigand.agent.rounds.agent import RoundsAgent
 from brigand.agent.sources.base import SimulatedSource
-from brigand.common.algorithms.rules import Rule
+from brigand.common.algorithms.elimination.rules import Rule
 from brigand.common.spec.definition import define
 from brigand.common.spec.options import Spec
 from brigand.common.spec.tables.arms import ArmsTable
 from brigand.common.stats.evidence import Evidence
 from brigand.lab.simulator import play
 from brigand.proto.rounds_pb2 import JoinRequest
-from brigand.server.coordinators.kinds import rounds_coordinator
 from brigand.server.coordinators.report_checks import submit_checked
+from brigand.server.coordinators.rounds import RoundsCoordinator
 from brigand.server.summary import summarizer
 
 SPREAD = {f"arm-{number}": mean for number, mean in enumerate(np.linspace(0.1, 0.9, 10).tolist())}
@@ -43,10 +43,10 @@ def test_every_agent_makes_exactly_its_horizon_and_every_report_passes_the_check
 ):
     sds = None if sd is None or algorithm == "paper-literal" else [sd] * len(means)
     chosen = definition(means, sds, algorithm=algorithm, agents=agents, horizon=horizon, goal=goal)
-    coordinator, policies = rounds_coordinator(chosen, {}, 0), []
+    coordinator, policies = RoundsCoordinator(chosen, {}, 0), []
     for member in range(1, agents + 1):
         welcome = coordinator.join(JoinRequest(request=member), 0)
-        policies.append(make_policy(welcome, SimulatedSource(chosen, welcome.rank)))
+        policies.append(RoundsAgent(welcome, SimulatedSource(chosen, welcome.rank)))
     reports = [policy.open() for policy in policies]
     with np.errstate(all="raise", under="ignore"):
         while not coordinator.over:

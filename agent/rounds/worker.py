@@ -11,12 +11,12 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from brigand.agent.rounds.policies import make_policy
+from brigand.agent.rounds.agent import RoundsAgent
 from brigand.agent.sources.base import SimulatedSource, Source
 from brigand.agent.sources.function import FunctionSource
 from brigand.agent.sources.reward_function import RewardFunction
 from brigand.common import plugins
-from brigand.common.algorithms.elimination_step import allow_rule
+from brigand.common.algorithms.registry import allow_rule
 from brigand.common.errors import BrigandError, ExperimentError, NotFoundError, StaleError, UnavailableError
 from brigand.common.rpc import methods
 from brigand.common.rpc.connection import Connection, persistently
@@ -90,7 +90,7 @@ class Worker:
         seat = Seat(experiment=welcome.definition.uid, member=welcome.member)
         threading.Thread(target=_attend, args=(connection, seat, source), name="brigand-attend", daemon=True).start()
         try:
-            policy = make_policy(welcome, source)
+            policy = RoundsAgent(welcome, source)
             directive, latency_ms = persistently(partial(self._exchange, connection, policy.open()))
             while directive.task != Directive.DONE:
                 report = policy.follow(directive)

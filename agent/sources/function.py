@@ -12,7 +12,7 @@ import numpy as np
 from brigand.agent.sources.base import Source
 from brigand.agent.sources.retries import Attempt, Retries
 from brigand.agent.sources.reward_function import RewardFunction
-from brigand.common.algorithms.elimination_step import make_rule
+from brigand.common.algorithms.registry import make_algorithm
 from brigand.common.plugins import one_line
 from brigand.common.stats.evidence import Array, Evidence
 from brigand.common.stats.random_streams import REWARDS, random_stream
@@ -59,7 +59,7 @@ class FunctionSource(Source):
         self._function = function
         self._definition, self._settings, self._rank = definition, definition.settings, rank
         self._model = reward_model(self._settings)
-        self._trials = self._settings.algorithm != "pooled" and make_rule(definition).trial_per_pull
+        self._trials = make_algorithm(definition).trial_per_pull
         self._rng = random_stream(self._settings.seed, REWARDS, rank)
         lock = threading.Lock()
         self._work_arrived, self._batch_ended = threading.Condition(lock), threading.Condition(lock)

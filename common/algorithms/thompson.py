@@ -61,7 +61,7 @@ def _exploration_floor(posterior: Posterior, pulls: Array, total: float, *, forc
 
 
 def apportion(shares: Array, pulls: int, rng: np.random.Generator) -> Array:
-    """Whole numbers that sum to `pulls`, each within 1 of its share and equal to it on average."""
+    """Whole numbers that sum to `pulls`, each within 1 of its share and equal to it on average (Madow, 1949)."""
     marks = np.minimum(np.floor(shares.cumsum() * pulls + rng.random()), pulls).astype(np.int64)
     marks[np.flatnonzero(shares)[-1] :] = pulls
     return np.asarray(np.diff(marks, prepend=0))

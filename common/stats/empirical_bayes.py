@@ -13,7 +13,10 @@ _SPREADS = 4.0 ** np.arange(-7, 2.1, 0.5)[:, None]
 
 
 def fitted_priors(model: RewardModel, evidence: Evidence) -> ArmPriors | None:
-    """Empirical Bayes for arms drawn from one bell, whose variance is averaged over a grid by restricted likelihood."""
+    """The random-effects model meanₐ ~ N(μ, τ² + σ²/nₐ), with τ² averaged over a grid by its restricted likelihood.
+
+    With wₐ = 1/(τ² + σ²/nₐ), its log is ½ (Σ ln w − ln Σw − Σ w·(mean − μ̂)²) (Patterson and Thompson, 1971).
+    """
     seen = evidence[evidence.pulls > 0]
     if len(seen) < FEWEST_ARMS:
         return None
@@ -26,12 +29,12 @@ def fitted_priors(model: RewardModel, evidence: Evidence) -> ArmPriors | None:
     weights = 1 / (spreads + errors)
     precision = weights.sum(axis=1)
     centres = weights @ levels / precision
-    misfit = weights @ levels**2 - precision * centres**2
+    residual_ss = weights @ levels**2 - precision * centres**2
     # The last term is a prior flat in the standard deviation, which leans to the wide, safe side.
-    fit = 0.5 * (np.log(weights).sum(axis=1) - np.log(precision) - misfit + np.log(spreads[:, 0]))
-    belief = np.exp(fit - fit.max())
-    belief /= belief.sum()
+    log_likelihood = 0.5 * (np.log(weights).sum(axis=1) - np.log(precision) - residual_ss + np.log(spreads[:, 0]))
+    posterior = np.exp(log_likelihood - log_likelihood.max())
+    posterior /= posterior.sum()
 
-    variance = belief @ (spreads[:, 0] + 1 / precision)
-    mean = model.plausible(origin + belief @ centres, seen)
+    variance = posterior @ (spreads[:, 0] + 1 / precision)
+    mean = model.plausible(origin + posterior @ centres, seen)
     return ArmPriors(np.full(len(evidence), mean), np.full(len(evidence), variance), FLAT_SHARE)

@@ -70,7 +70,10 @@ class Evidence:
         self.pulls[arms], self.total[arms], self.m2[arms] = other.rows
 
     def __add__(self, other: "Evidence") -> "Evidence":
-        """Pool two sets of pulls of the same arms (Chan, Golub and LeVeque's pairwise update)."""
+        """Pool two sets of pulls of the same arms (Chan, Golub and LeVeque, 1979).
+
+        M2 = M2₁ + M2₂ + (mean₁ − mean₂)² · n₁n₂ / (n₁ + n₂)
+        """
         pulls = self.pulls + other.pulls
         between = (self.means - other.means) ** 2 * (self.pulls * other.pulls / np.maximum(pulls, 1e-300))
         return Evidence(pulls, self.total + other.total, self.m2 + other.m2 + between)

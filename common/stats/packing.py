@@ -55,3 +55,30 @@ def checked_rows(table: bytes, rows: int, arms: int, model: RewardModel) -> Arra
     if not (in_range & (m2 >= 0) & (m2 <= pulls * half_range**2)).all():
         raise InputError("the rewards' sum or spread is not possible for that many pulls within the reward range")
     return unpacked
+
+
+def checked_pulls(counts: Counts, arms: int, model: RewardModel) -> float:
+    """The pulls in counts of some of so many arms, if they could be true."""
+    named = counts.arms[:]
+    if not named and not counts.table:
+        return 0
+    if len(set(named)) < len(named) or max(named, default=0) >= arms:
+        raise InputError("it counts an arm twice, or an unknown arm")
+    return float(checked_rows(counts.table, 3, len(named), model)[0].sum())
+
+
+class Unsent:
+    """Batches of evidence that the coordinator has not had yet."""
+
+    def __init__(self) -> None:
+        self._batches: list[tuple[Array, Evidence]] = []
+
+    def add(self, arms: Array, batch: Evidence) -> None:
+        self._batches.append((arms, batch))
+
+    def take(self) -> Counts:
+        batches, self._batches = self._batches, []
+        if len(batches) <= 1:
+            return pack_counts(*batches[0]) if batches else Counts()
+        arms, evidence = zip(*batches, strict=True)
+        return pack_counts(*Evidence.joined(evidence).by_arm(np.concatenate(arms)))

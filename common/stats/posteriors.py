@@ -11,7 +11,7 @@ from brigand.common.stats.evidence import Array
 class Posterior(Protocol):
     """Independent beliefs about the scores of some arms.
 
-    Quadrature works on an axis without ends, on which each belief is roughly a bell: the log-odds of a rate, or the
+    Quadrature works on an axis without ends, on which each belief is roughly normal: the log-odds of a rate, or the
     score itself.
     """
 
@@ -48,7 +48,7 @@ class Posterior(Protocol):
     def quantile(self, chance: float) -> Array: ...
 
     def location_scale(self) -> tuple[Array, Array]:
-        """Each belief's centre and width on the axis."""
+        """Each belief's location and scale on the axis."""
 
     def normal_scores(self, points: Array) -> Array:
         """z such that Φ(z[point, arm]) is the chance that the arm lies below the point on the axis."""
@@ -60,7 +60,7 @@ class Posterior(Protocol):
 
 @dataclass(slots=True)
 class Beta:
-    """Beliefs about rates of success."""
+    """Beliefs about rates of success: density ∝ p^(α−1) · (1 − p)^(β−1)."""
 
     alpha: Array
     beta: Array
@@ -137,7 +137,7 @@ class Beta:
 
 @dataclass(slots=True)
 class Student:
-    """Beliefs about means whose rewards have unknown variance."""
+    """Beliefs about means whose rewards have unknown variance: (μ − mean) / scale has Student's distribution."""
 
     mean: Array
     scale: Array
@@ -171,6 +171,7 @@ class Student:
         return np.asarray(self.noise / self.scale**2)
 
     def divergence(self, rival: float) -> Array:
+        """½ ln(1 + gap² / σ²): the least KL to a Gaussian with the rival's mean (Burnetas and Katehakis, 1996)."""
         return np.asarray(0.5 * np.log1p((rival - self.mean) ** 2 / self.noise))
 
     def quantile(self, chance: float) -> Array:
@@ -182,7 +183,7 @@ class Student:
         return self.mean, self.scale * (1 + 4 / self.freedom)
 
     def normal_scores(self, points: Array) -> Array:
-        """Wallace's approximation (1959) to Student's distribution."""
+        """z = ±√((df − ½) · ln(1 + t²/df)): Wallace's approximation (1959) to Student's distribution."""
         t = (points[:, None] - self.mean) / self.scale
         return np.asarray(np.copysign(np.sqrt((self.freedom - 0.5) * np.log1p(t * t / self.freedom)), t))
 

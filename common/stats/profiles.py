@@ -1,6 +1,11 @@
 """A family's profile meets one task's evidence: an arm's mean is the task's level plus the arm's offset.
 
-The sum is taken on an axis without ends: the log-odds of a rate, or a Gaussian reward itself.
+The sum is taken on an axis without ends: the log-odds of a rate, or a Gaussian reward itself. There
+
+    readingₐ ~ N(level + offsetₐ, c·varianceₐ + 1/precisionₐ),   level ~ N(the family's level, d·level_variance)
+
+where c and d are unknown factors with an inverse gamma prior, which makes both distributions Student's (Lange, Little
+and Taylor, 1989). They are summed out on a grid, and the level in closed form.
 """
 
 from dataclasses import dataclass
@@ -25,7 +30,7 @@ _WIDENING_PRIOR = -_FREEDOM / 2 * (_LOG_WIDENINGS + 1 / _WIDENINGS)
 
 @dataclass(frozen=True, slots=True)
 class Readings:
-    """Each arm's likelihood as a bell on the axis. An arm never pulled has precision 0."""
+    """Each arm's likelihood as a normal curve on the axis. An arm never pulled has precision 0."""
 
     values: Array
     precisions: Array
@@ -37,8 +42,9 @@ class Readings:
 
 def rate_readings(pulls: Array, successes: Array, offsets: Array) -> Readings:
     """The binomial likelihood, expanded at each rate shrunk by one event toward what its offset leads one to expect."""
-    pooled_odds = (successes.sum() + 0.5) / (pulls.sum() - successes.sum() + 0.5)
-    odds = pooled_odds * np.exp(np.clip(offsets - pulls @ offsets / max(pulls.sum(), 1e-300), -30, 30))
+    total, won = pulls.sum(-1, keepdims=True), successes.sum(-1, keepdims=True)
+    centre = (pulls * offsets).sum(-1, keepdims=True) / np.maximum(total, 1e-300)
+    odds = (won + 0.5) / (total - won + 0.5) * np.exp(np.clip(offsets - centre, -30, 30))
     wins, losses = successes + np.maximum(odds, 1), pulls - successes + np.maximum(1 / odds, 1)
     rates = wins / (wins + losses)
     slopes = successes - pulls * rates
@@ -67,10 +73,10 @@ def fitted(profile: Profile, offsets: Array, variances: Array, readings: Reading
     """Each arm's prior mean and variance in the task that gave these readings, which may be unlike its family."""
     if not readings.precisions.any():
         return profile.level + offsets, variances
-    strangers = np.full(len(offsets), profile.level), np.full(len(offsets), profile.newcomer_variance)
-    kin_fit, as_kin = _shifted(readings, profile.level + offsets, variances, profile.level_variance)
-    strangers_fit, as_strangers = _shifted(readings, *strangers, profile.level_variance)
-    return blend(np.asarray(np.log(1 / UNLIKE_SHARE - 1) + kin_fit - strangers_fit), as_kin, as_strangers)
+    unrelated = np.full(len(offsets), profile.level), np.full(len(offsets), profile.newcomer_variance)
+    related_fit, as_related = _shifted(readings, profile.level + offsets, variances, profile.level_variance)
+    unrelated_fit, as_unrelated = _shifted(readings, *unrelated, profile.level_variance)
+    return blend(np.asarray(np.log(1 / UNLIKE_SHARE - 1) + related_fit - unrelated_fit), as_related, as_unrelated)
 
 
 def _shifted(
@@ -86,10 +92,17 @@ def _shifted(
     weights = readings.weights(_WIDENINGS[:, None] * variances[seen])
     precision = weights.sum(axis=1, keepdims=True)
     shift = weights @ readings.values[:, None] / precision
-    misfit = (weights * (readings.values - shift) ** 2 - np.log(weights)).sum(axis=1, keepdims=True)
-    doubt = 1 + precision * (_WIDENINGS * level_variance)
-    fit = _WIDENING_PRIOR[:, None] + _WIDENING_PRIOR - 0.5 * (misfit + np.log(doubt) + shift**2 * precision / doubt)
-    belief, trust = normalized(fit), 1 - 1 / doubt
-    widening = np.exp(belief.sum(axis=1) @ _LOG_WIDENINGS)
-    moments = centres + (belief * trust * shift).sum(), widening * variances + (belief * trust**2 / precision).sum()
-    return float(fit.max() - np.log(belief.max())), moments
+    deviance = (weights * (readings.values - shift) ** 2 - np.log(weights)).sum(axis=1, keepdims=True)
+    inflation = 1 + precision * (_WIDENINGS * level_variance)
+    fit = (
+        _WIDENING_PRIOR[:, None]
+        + _WIDENING_PRIOR
+        - 0.5 * (deviance + np.log(inflation) + shift**2 * precision / inflation)
+    )
+    posterior, shrinkage = normalized(fit), 1 - 1 / inflation
+    widening = np.exp(posterior.sum(axis=1) @ _LOG_WIDENINGS)
+    moments = (
+        centres + (posterior * shrinkage * shift).sum(),
+        widening * variances + (posterior * shrinkage**2 / precision).sum(),
+    )
+    return float(fit.max() - np.log(posterior.max())), moments

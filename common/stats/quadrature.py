@@ -1,4 +1,7 @@
-"""The chance that each arm is the best, and what follows from it, by quadrature over independent posteriors."""
+"""The chance that each arm is the best, and what follows from it, by quadrature over independent posteriors.
+
+With Fₐ each arm's CDF and F = Π Fₐ that of the maximum, P(a is best) = ∫ F d(ln Fₐ), and E[max − θₐ] = ∫ (Fₐ − F) dθ.
+"""
 
 import numpy as np
 from scipy.special import ndtr, ndtri
@@ -73,7 +76,7 @@ def expected_losses(posterior: Posterior) -> Array:
 
 
 def chance_within(posterior: Posterior, arm: int, tolerance: float) -> float:
-    """P(no other arm's score exceeds this arm's by more than `tolerance`)."""
+    """P(no other arm's score exceeds this arm's by more than `tolerance`) = ∫ Π F_rival(θ + tolerance) dF_arm(θ)."""
     own, rivals = posterior[np.array([arm])], posterior[np.arange(len(posterior.mean)) != arm]
     centre, width = own.location_scale()
     edges = centre + width * np.linspace(-5, 5, 121)

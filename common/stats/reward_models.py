@@ -121,7 +121,11 @@ class Bounded(RewardModel):
 
 
 class Gaussian(RewardModel):
-    """Rewards of any size. Every scale is taken from the data, so no result depends on their unit or offset."""
+    """Rewards of any size. Every scale is taken from the data, so no result depends on their unit or offset.
+
+    With k pulls' worth of the typical variance σ² borrowed, an arm's is s² = (M2 + kσ²) / (n − 1 + k), and its mean is
+    Student's with n − 1 + k degrees of freedom and scale s/√n: the normal and scaled inverse χ² conjugate model.
+    """
 
     unit = 1.0
 
@@ -132,12 +136,12 @@ class Gaussian(RewardModel):
         means = evidence.means[evidence.pulls > 0]
         if not len(means):
             return 1.0
-        # Each arm has a limited say, so that a much-pulled leader does not speak for all.
-        say = np.minimum(np.maximum(evidence.pulls - 1, 0), 30)
-        within = float(say @ (evidence.m2 / np.maximum(evidence.pulls - 1, 1)))
+        # Each arm has a limited weight, so that a much-pulled leader does not speak for all.
+        weights = np.minimum(np.maximum(evidence.pulls - 1, 0), 30)
+        within = float(weights @ (evidence.m2 / np.maximum(evidence.pulls - 1, 1)))
         # The spread between arms stands in until there are repeats, and keeps constant rewards from giving zero.
         between = float(means.var())
-        estimate = (within or between) / say.sum() if say.sum() >= 2 else max(within, between)
+        estimate = (within or between) / weights.sum() if weights.sum() >= 2 else max(within, between)
         return float(max(estimate, (1e-13 * np.abs(means).max()) ** 2)) or 1e-100
 
     def levels(self, evidence: Evidence) -> Array:
@@ -166,10 +170,13 @@ class Gaussian(RewardModel):
 
 
 def blend(log_odds: Array, trusted: tuple[Array, Array], flat: tuple[Array, Array]) -> tuple[Array, Array]:
-    """The mean and variance of a mixture of two beliefs, each a mean and variance, given the odds of the first."""
-    doubt = np.exp(-np.logaddexp(0, log_odds))
+    """The mean and variance of a mixture of two beliefs, each a mean and variance, given the odds of the first.
+
+    With w the second's weight, the law of total variance gives (1 − w)·v₁ + w·v₂ + w(1 − w)·(m₂ − m₁)².
+    """
+    weight = np.exp(-np.logaddexp(0, log_odds))
     gap = flat[0] - trusted[0]
-    return trusted[0] + doubt * gap, (1 - doubt) * (trusted[1] + doubt * gap * gap) + doubt * flat[1]
+    return trusted[0] + weight * gap, (1 - weight) * (trusted[1] + weight * gap * gap) + weight * flat[1]
 
 
 def _prior_log_odds(priors: ArmPriors) -> float:
@@ -188,7 +195,10 @@ def _beta_with(mean: Array, variance: Array) -> tuple[Array, Array]:
 
 
 def _hedged_beta(wins: Array, losses: Array, priors: ArmPriors) -> tuple[Array, Array]:
-    """The Beta nearest to the posterior under a mixture of the prior and a broad one."""
+    """The Beta with the moments of the posterior under a mixture of the prior and a broad one (Schmidli et al., 2014).
+
+    The data multiply each part's weight by its marginal likelihood, B(α + wins, β + losses) / B(α, β).
+    """
     from scipy.special import betaln  # Slow to import, and only needed with a prior.
 
     mean = np.clip(priors.mean, 1e-9, 1 - 1e-9)

@@ -4,13 +4,14 @@ Messages and the time go in; replies, and the records that must be stored before
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 
 from brigand.common.errors import ConflictError, InputError
 from brigand.common.results import Result
+from brigand.common.results_builder import Estimates
 from brigand.common.stats.evidence import Array, Evidence
 from brigand.common.stats.priors import Priors
 from brigand.common.stats.reward_models import reward_model
@@ -56,6 +57,12 @@ class Coordinator(ABC):
         means = self.model.posterior(evidence, self.priors.given(evidence)).mean
         candidates = np.flatnonzero(self.usable() & (evidence.pulls > 0))
         return int(candidates[means[candidates].argmax()]) if len(candidates) else None
+
+    def estimator(self) -> Callable[[], Estimates | None]:
+        """Copies what the estimates are made from, and returns the slow rest, which is safe on any thread."""
+        model, evidence, usable, leader = self.model, self.comparable(), self.usable(), self.leader()
+        posterior, pulled = model.posterior(evidence, self.priors.given(evidence)), evidence.pulls > 0
+        return lambda: None if leader is None else Estimates.from_posterior(model, posterior, pulled, usable, leader)
 
     @abstractmethod
     def _record(self, key: str) -> bytes | None: ...

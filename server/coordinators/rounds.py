@@ -1,11 +1,13 @@
-"""The barrier that elimination and the pooled algorithm share: members join, report, wait, or are lost."""
+"""The barrier behind every algorithm played in rounds: members join, report, wait, or are lost."""
 
-from abc import abstractmethod
 from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
 
+from brigand.common.algorithms.interface import Fleet
+from brigand.common.algorithms.payloads import decode, encode
+from brigand.common.algorithms.registry import make_algorithm
 from brigand.common.errors import ConflictError, InputError, StaleError
 from brigand.common.results import Result
 from brigand.common.stats.evidence import Array, Evidence
@@ -16,6 +18,7 @@ from brigand.proto.experiment_pb2 import Definition
 from brigand.proto.families_pb2 import Prior
 from brigand.proto.rounds_pb2 import Directive, JoinRequest, Report, Welcome
 from brigand.proto.stored_pb2 import Member, RoundRecord, Run
+from brigand.server.coordinators import format_1
 from brigand.server.coordinators.base import Coordinator, Records
 from brigand.server.coordinators.failures import Failures
 from brigand.server.coordinators.roster import Roster
@@ -23,7 +26,16 @@ from brigand.server.coordinators.rounds_facts import add_rounds_facts, round_tab
 
 
 class RoundsCoordinator(Coordinator):
-    """A round closes once every member has reported. Reports are not stored until then: members repeat them."""
+    """A round closes once every member has reported. Reports are not stored until then: members repeat them.
+
+        waiting ⇄ running → stopping → stopped; any of them → finished or failed, which are final
+
+    Invariants:
+    - A member's last report is for the open round or the one before, and `member.reply` answers the latter.
+    - The totals are the sum of the counts in closed rounds, each taken once. A lost member is never seated again.
+    - handed_in_at ≤ a member's clock ≤ horizon, and `run.current.clock` never falls.
+    - A step's outcome follows from the stored records, the reports and the seed, so a restart repeats it.
+    """
 
     SERVES = "is played in rounds by `brigand agent`"
     CREATED_BY = "for `brigand agent`, create an experiment with --agents, --horizon or --budget"
@@ -37,14 +49,11 @@ class RoundsCoordinator(Coordinator):
         self.roster = Roster(self.run, self.settings.lease, now)
         self._reports: dict[int, tuple[Report, float]] = {}
         self._last_join = now
+        self._start_algorithm(records["algorithm"] if "algorithm" in records else format_1.upgrade(self.run, records))
 
-    @abstractmethod
-    def _decide(self, reports: dict[int, Report], record: RoundRecord, rng: np.random.Generator) -> None:
-        """Given the reports by rank, with their counts pooled: fill in the record, and `_direct` or `_end`."""
-
-    @property
-    def burn_in_steps(self) -> int:
-        return 0
+    def _start_algorithm(self, saved: bytes) -> None:
+        self.algorithm = make_algorithm(self.definition)
+        self.algorithm.load(saved)
 
     @property
     def state(self) -> str:
@@ -70,9 +79,6 @@ class RoundsCoordinator(Coordinator):
         waits = not (run.round or run.never_came or run.stopping)
         return max(self.settings.agents - run.next_rank, 0) if waits else 0
 
-    def holds(self, member: Member, arm: int) -> bool:
-        return False
-
     @property
     def totals(self) -> Evidence:
         return self._totals
@@ -94,11 +100,10 @@ class RoundsCoordinator(Coordinator):
         return usable
 
     def eliminated(self) -> Array:
-        return np.zeros(len(self.totals), bool)
+        return self.algorithm.eliminated()
 
-    def last_holders(self) -> Array:
-        """The rank that holds each arm or, in the end, that last did; negative for none."""
-        return np.full(len(self.totals), -1)
+    def last_sent(self, member: Member) -> Any:
+        return decode(member.reply.payload, self.algorithm.message_type)
 
     @property
     def rounds_played(self) -> int:
@@ -121,7 +126,6 @@ class RoundsCoordinator(Coordinator):
             return Welcome(admission=Welcome.STAND_BY)
         welcome = Welcome(definition=self.definition, rank=member.rank, round=member.joined_round)
         welcome.member, welcome.clock = member.id, member.handed_in_at
-        welcome.burn_in = 0 if member.joined_round else self.burn_in_steps
         return welcome
 
     def _admit(self, request: JoinRequest, now: float) -> Member | None:
@@ -142,6 +146,7 @@ class RoundsCoordinator(Coordinator):
             prior, note = self.definition.prior, "The prior is flat: the family's was for simulated rewards."
             prior.CopyFrom(Prior(note=note, epoch=prior.epoch, asked_at=prior.asked_at))
             self.priors = Priors(self.definition)
+            self._start_algorithm(self.algorithm.save())
             self.changed.add("definition")
         self.run.real, self._last_join = request.real, now
         self.changed.add("run")
@@ -213,9 +218,9 @@ class RoundsCoordinator(Coordinator):
         reports = {member.rank: arrivals[member.id][0] for member in members}
         self._reports = {}
         self._pool(members, reports)
-        record = RoundRecord(phase=run.current.phase, ranks=reports, clock=run.current.clock)
+        record = RoundRecord(phase=run.round, ranks=reports, clock=run.current.clock)
         try:
-            self._decide(reports, record, random_stream(self.settings.seed, COORDINATOR, run.round))
+            self._step(reports, record)
         except InputError as fault:  # Of the user's rule. Every agent must hear of it, not only the last to report.
             run.failure = str(fault)
             self._end("failed")
@@ -231,8 +236,49 @@ class RoundsCoordinator(Coordinator):
         if not self.real:
             record.regret = run.lost_regret + sum(member.regret for member in members)
         self.history.append(record)
-        self.changed |= {"run", f"round/{run.round}"}
+        self.changed |= {"run", "algorithm", f"round/{run.round}"}
         run.round += 1
+
+    def _step(self, reports: dict[int, Report], record: RoundRecord) -> None:
+        """Take the algorithm's step, and leave each member's answer in its `reply`."""
+        run, algorithm, fleet = self.run, self.algorithm, self._fleet(reports, record)
+        finishing = run.current.task == Directive.FINISH
+        record.kind, record.arms_left = "final" if finishing else "exchange", int(fleet.usable.sum())
+        payloads = {rank: decode(report.payload, algorithm.report_type) for rank, report in reports.items()}
+        (algorithm.coordinator_finish if finishing else algorithm.coordinator_step)(fleet, payloads)
+        run.spent = fleet.spent
+        if fleet.ending:
+            self._end(fleet.ending)
+        elif fleet.finishing or run.stopping or fleet.clock >= algorithm.horizon:
+            until = fleet.clock if run.stopping or (self.real and algorithm.spares_real_pulls) else algorithm.horizon
+            self._direct(Directive(task=Directive.FINISH, clock=until, leader=fleet.leader))
+        else:
+            self._direct(Directive(task=Directive.STEP, clock=fleet.clock, leader=fleet.leader))
+            encoded = {rank: encode(message) for rank, message in fleet.messages.items()}
+            for member in self.roster:
+                member.reply.payload = encoded.get(member.rank, encoded.get(None, b""))
+
+    def _fleet(self, reports: dict[int, Report], record: RoundRecord) -> Fleet:
+        run, members = self.run, {member.rank: member for member in self.roster}
+        rng, suspects = random_stream(self.settings.seed, COORDINATOR, run.round), self.failures.suspects
+        return Fleet(
+            round=run.round,
+            clock=run.current.clock,
+            # The order varies while an arm needs a second opinion.
+            ranks=rng.permutation(list(members)).tolist() if suspects else list(members),
+            evidence=self.totals,
+            usable=self.usable(),
+            suspects=suspects,
+            given_up={rank: list(report.given_up) for rank, report in reports.items()},
+            slots=sum(member.concurrency for member in members.values()),
+            spent=run.spent,
+            real=self.real,
+            stopping=run.stopping,
+            rng=rng,
+            record=record,
+            last_sent=lambda rank: self.last_sent(members[rank]),
+            leader=run.current.leader if run.current.HasField("leader") else None,
+        )
 
     def _pool(self, members: list[Member], reports: dict[int, Report]) -> None:
         run = self.run
@@ -264,13 +310,7 @@ class RoundsCoordinator(Coordinator):
                 self._lose(member, f"its reward function fails where others' works: {cause}")
                 self.run.lost[-1].id = reports[rank].member
 
-    def _seating(self, rng: np.random.Generator) -> list[Member]:
-        """The order in which members are given work. It varies while an arm needs a second opinion."""
-        members = list(self.roster)
-        return [members[seat] for seat in rng.permutation(len(members))] if self.failures.suspects else members
-
     def _direct(self, directive: Directive) -> None:
-        """Tell every member this. The caller may then add to each `member.reply`."""
         self.run.current.CopyFrom(directive)
         for member in self.roster:
             member.reply.CopyFrom(directive)
@@ -294,4 +334,6 @@ class RoundsCoordinator(Coordinator):
                 return pack_rows(self.totals.rows)
             case "failures", _, _:
                 return self.failures.packed()
+            case "algorithm", _, _:
+                return self.algorithm.save()
         return self.run.SerializeToString()

@@ -47,13 +47,12 @@ def round_table(coordinator: RoundsCoordinator, first: int) -> list[RoundRow]:
 def member_table(coordinator: RoundsCoordinator) -> list[AgentRow]:
     """`arms` are those dealt to the agent, some of which it may have dropped; in the end, all last dealt to it."""
     run, names = coordinator.run, coordinator.definition.arms
-    hands: dict[int, list[str]] = {}
-    for name, rank in zip(names, coordinator.last_holders().tolist(), strict=True):
-        hands.setdefault(rank, []).append(name)
+    last_sent = {member.rank: coordinator.last_sent(member) for member in coordinator.roster}
+    assigned = coordinator.algorithm.assigned(last_sent, over=bool(run.ending))
     rows = [AgentRow(agent=lost.rank, label=lost.label, health="lost", pulls=lost.pulls, arms=[]) for lost in run.lost]
     for member in coordinator.roster:
         health = "done" if run.ending else "alive" if coordinator.roster.is_present(member) else "silent"
-        arms = hands.get(member.rank) or [names[arm] for arm in member.reply.order.arms]
+        arms = [names[arm] for arm in assigned.get(member.rank, ())]
         rows.append(AgentRow(agent=member.rank, label=member.label, health=health, pulls=member.pulls, arms=arms))
     return sorted(rows, key=lambda row: row["agent"])
 

@@ -10,8 +10,8 @@ if TYPE_CHECKING:
     from brigand.agent.live.decision import Decision as Decision
     from brigand.agent.rounds.worker import Worker as Worker
     from brigand.agent.sources.reward_function import Pull as Pull
-    from brigand.common.algorithms.rules import Rule as Rule
-    from brigand.common.algorithms.rules import Standing as Standing
+    from brigand.common.algorithms.elimination.rules import Rule as Rule
+    from brigand.common.algorithms.elimination.rules import Standing as Standing
     from brigand.common.errors import BrigandError as BrigandError
     from brigand.common.errors import ConflictError as ConflictError
     from brigand.common.errors import FlushTimeoutError as FlushTimeoutError
@@ -40,9 +40,9 @@ _MODULES = {
     "InputError": "common.errors",
     "Pull": "agent.sources.reward_function",
     "Result": "common.results",
-    "Rule": "common.algorithms.rules",
+    "Rule": "common.algorithms.elimination.rules",
     "Server": "server.serving",
-    "Standing": "common.algorithms.rules",
+    "Standing": "common.algorithms.elimination.rules",
     "UnavailableError": "common.errors",
     "Worker": "agent.rounds.worker",
     "run": "lab.launcher",

@@ -26,3 +26,4 @@ def survive(seed):
             raise
         finally:
             world.store.close()
+            world.families.close()

@@ -2,18 +2,22 @@
 
 import numpy as np
 
-from brigand.agent.rounds.policies import make_policy
+from brigand.agent.rounds.agent import RoundsAgent
 from brigand.agent.sources.base import SimulatedSource
+from brigand.common.algorithms.elimination.protocol import Task
 from brigand.common.errors import StaleError, UnavailableError
+from brigand.common.rpc import methods
 from brigand.common.spec.definition import define
 from brigand.common.spec.options import Spec
 from brigand.common.spec.tables.arms import ArmsTable
 from brigand.common.stats.packing import unpack_counts
+from brigand.proto.families_pb2 import FamilyQuery
 from brigand.proto.rounds_pb2 import Directive, JoinRequest, Seat, Welcome
+from brigand.server.families.deliveries import delivery_of
 from chaos.world import FAULTY_STEPS, MOST_CALM_STEPS, Caller
 
 
-class RoundsAgent(Caller):
+class Member(Caller):
     def __init__(self, world, sent, acknowledged):
         self.world, self.sent, self.acknowledged = world, sent, acknowledged
         self.member, self.seat, self.stream = 0, None, None
@@ -55,7 +59,7 @@ class RoundsAgent(Caller):
         elif isinstance(reply, Welcome) and reply.admission == Welcome.SEATED:
             self.rank, self.member = reply.rank, reply.member
             self.seat = Seat(experiment=reply.definition.uid, member=reply.member)
-            self.policy = make_policy(reply, SimulatedSource(reply.definition, reply.rank))
+            self.policy = RoundsAgent(reply, SimulatedSource(reply.definition, reply.rank))
             self.report(self.policy.open())
         elif isinstance(reply, Directive) and reply.task != Directive.DONE:
             self.acknowledged.add(self.key)
@@ -71,10 +75,11 @@ def check_every_arm_has_an_owner(coordinator):
     assert alive
     if coordinator.settings.algorithm == "pooled" or not run.round or run.unsettled or run.ending:
         return
-    if run.current.task == Directive.SAMPLE:
-        assert set(coordinator.holders[list(alive)].tolist()) <= {member.rank for member in run.members}
-    elif run.current.task == Directive.FILL_ORDER:
-        assert {arm for member in run.members for arm in member.reply.order.arms} == alive
+    algorithm = coordinator.algorithm
+    if run.current.task == Directive.STEP and algorithm.stored.task == Task.SAMPLE:
+        assert set(algorithm.holders[list(alive)].tolist()) <= {member.rank for member in run.members}
+    elif run.current.task == Directive.STEP and algorithm.stored.task == Task.FILL_ORDER:
+        assert {arm for member in run.members for arm in coordinator.last_sent(member).order.arms} == alive
 
 
 async def play_rounds(world, algorithm):
@@ -82,11 +87,12 @@ async def play_rounds(world, algorithm):
     arms, agents = rng.choice([1, 2, 5, 12, 30]), rng.randint(1, 5)
     table = ArmsTable([f"arm-{number}" for number in range(arms)], [rng.random() for _ in range(arms)])
     horizon = rng.choice([3, 25] if algorithm == "pooled" else [3, 400, 10**6])
-    spec = Spec(algorithm=algorithm, agents=agents, horizon=horizon, seed=rng.getrandbits(30), patience=20)
+    family, seed = rng.choice([None, "f"]), rng.getrandbits(30)
+    spec = Spec(algorithm=algorithm, agents=agents, horizon=horizon, seed=seed, patience=20, family=family)
     await world.create(define("x", spec, table))
 
     def make_agent():
-        return RoundsAgent(world, sent, acknowledged)
+        return Member(world, sent, acknowledged)
 
     world.agents += [make_agent() for _ in range(max(agents + rng.choice([-1, 0, 0, 1]), 1))]
     for number in range(FAULTY_STEPS + MOST_CALM_STEPS):
@@ -107,3 +113,7 @@ async def play_rounds(world, algorithm):
         rewards[pulled] += evidence.total
     assert (stored.totals.pulls.tolist(), stored.totals.total.tolist()) == (pulls.tolist(), rewards.tolist())
     assert pulls.sum() <= agents * horizon
+    if family and pulls.any():
+        await world.deliver_all()
+        assert max(world.delivered, key=lambda task: task.version) == delivery_of(stored).task
+        assert world.families.call(methods.SHOW_FAMILY, FamilyQuery(family=family)).simulated == 1

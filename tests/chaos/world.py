@@ -1,7 +1,7 @@
 """A seeded world of the real services, store and agents' state machines, in which everything that can go wrong does.
 
 Messages are lost, repeated, delayed and reordered; commits fail; agents and the server crash; links are cut. Then the
-faults stop, and the experiment must end with exact totals.
+faults stop, and the experiment must end with exact totals. Each seed has its own rate of each fault.
 """
 
 import asyncio
@@ -10,6 +10,10 @@ from concurrent.futures import Future
 from types import SimpleNamespace
 
 from brigand.common.errors import StaleError, UnavailableError
+from brigand.common.rpc import methods
+from brigand.server.families.prior_client import PriorClient
+from brigand.server.families.service import FamilyService
+from brigand.server.families.store import FamilyStore
 from brigand.server.rpc.control_service import ControlService
 from brigand.server.rpc.live_service import LiveService
 from brigand.server.rpc.rounds_service import RoundsService
@@ -18,6 +22,16 @@ from brigand.server.storage.experiments import ExperimentCache
 from brigand.server.storage.store import Store
 
 FAULTY_STEPS, MOST_CALM_STEPS = 500, 20_000
+HIGHEST_RATES = {
+    "server crashes": 0.03,
+    "agent crashes": 0.03,
+    "link is cut": 0.03,
+    "message is lost": 0.3,
+    "message is repeated": 0.3,
+    "commit fails": 0.12,
+    "commit is in doubt": 0.06,
+    "prior service is away": 0.5,
+}
 
 
 def copied(message):
@@ -56,14 +70,36 @@ class SlowDisk:
         pass
 
 
+class FaultyPriorClient(PriorClient):
+    """Its calls are made on the event loop, and may be lost on the way there or back."""
+
+    def __init__(self, world):
+        super().__init__(world.committer, world.families)
+        self.world = world
+
+    async def call(self, method, request):
+        if not self.world.strikes("prior service is away"):
+            reply = self._service.call(method, request)
+            if method == methods.GIVE:
+                self.world.delivered.append(request.task)
+            if not self.world.strikes("prior service is away"):
+                return reply
+        raise UnavailableError("no answer")
+
+
 class World:
     def __init__(self, seed, folder):
         self.rng, self.now = random.Random(seed), 1.8e9
         self.store = Store(folder / "store.sqlite")
         self.store._database.execute("PRAGMA synchronous=OFF")  # Processes crash here, not the machine.
         self.requests, self.replies, self.agents = [], [], []
-        self.calls = []
+        self.calls, self.faulty = [], False
+        self.rates = {fault: max(self.rng.uniform(-0.25, 1), 0) * most for fault, most in HIGHEST_RATES.items()}
+        self.families, self.delivered = FamilyService(FamilyStore.in_memory()), []
         self.start_server()
+
+    def strikes(self, fault):
+        return self.faulty and self.rng.random() < self.rates[fault]
 
     def clock(self):
         return self.now
@@ -71,7 +107,8 @@ class World:
     def start_server(self):
         self.store.thread = self.disk = SlowDisk()
         self.committer = committer = GroupCommitter(ExperimentCache(self.store, self.rng))
-        control = ControlService(committer, SimpleNamespace(relay=print))
+        self.prior_client = FaultyPriorClient(self)
+        control = ControlService(committer, self.prior_client)
         services = control, RoundsService(committer), LiveService(committer, SimpleNamespace(token_keys=[]), control)
         self.services = {
             answer.__name__: answer
@@ -106,35 +143,37 @@ class World:
             reply = error
         self.replies.append((agent, turn, reply))
 
-    def take(self, messages, faulty):
+    def take(self, messages):
         """Any of them, and so in any order. With faults it may be lost, or stay to arrive again."""
-        place, fate = self.rng.randrange(len(messages)), self.rng.random() if faulty else 1
-        message = messages[place] if fate < 0.1 else messages.pop(place)
-        return None if 0.1 <= fate < 0.2 else message
+        place = self.rng.randrange(len(messages))
+        message = messages[place] if self.strikes("message is repeated") else messages.pop(place)
+        return None if self.strikes("message is lost") else message
 
     async def step(self, make_agent, *, faulty):
         rng, agent = self.rng, self.rng.choice(self.agents)
-        roll = rng.random()
-        if faulty and roll < 0.01:
+        roll, self.faulty = rng.random(), faulty
+        if self.strikes("server crashes"):
             await self.crash_server()
-        elif faulty and roll < 0.02:
-            agent.cut_off()
+        elif self.strikes("agent crashes"):
+            agent.crash()
             self.agents.remove(agent)
             self.agents.append(make_agent())
-        elif faulty and roll < 0.03:
+        elif self.strikes("link is cut"):
             agent.cut_off()
+        elif roll < 0.02:
+            self.start(self.prior_client.deliver())
         elif roll < 0.08:
             self.now += rng.expovariate(1 / 4) if faulty else 0.5
             self.committer.tick()
         elif roll < 0.2 or not (self.requests or self.replies or self.disk.job):
             agent.act()
         elif self.disk.job and roll < 0.45:
-            luck = rng.random() if faulty else 1
-            self.disk.commit(written=luck > 0.04, told=luck > 0.06)
+            written = not self.strikes("commit fails")
+            self.disk.commit(written=written, told=written and not self.strikes("commit is in doubt"))
         elif self.requests and (roll < 0.75 or not self.replies):
-            if request := self.take(self.requests, faulty):
+            if request := self.take(self.requests):
                 self.start(self.serve(*request))
-        elif self.replies and (reply := self.take(self.replies, faulty)):
+        elif self.replies and (reply := self.take(self.replies)):
             receiver, turn, message = reply
             if receiver in self.agents and turn == receiver.turn and not isinstance(message, UnavailableError):
                 receiver.receive(message)
@@ -145,6 +184,12 @@ class World:
         await self.settle()
         self.disk.commit(written=True, told=True)
         await self.settle()
+
+    async def deliver_all(self):
+        """What a restarted server still has to tell its families."""
+        self.faulty = False
+        await self.crash_server()
+        await self.prior_client.deliver()
 
     async def stored(self):
         """The experiment as a restarted server would find it."""
@@ -164,6 +209,9 @@ class Caller:
     def act(self):
         if self.call and self.world.now >= self.cut_until:
             self.world.requests.append((self, self.turn, *self.call))
+
+    def crash(self):
+        self.cut_off()
 
     def cut_off(self):
         self.cut_until = self.world.now + self.world.rng.uniform(0, 30)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from brigand.common.algorithms.rules import Rule, Standing
+from brigand.common.algorithms.elimination.rules import Rule, Standing
 from brigand.common.errors import InputError
 from brigand.common.plugins import one_line
 from brigand.common.stats.evidence import Array

@@ -4,11 +4,12 @@ import math
 
 import numpy as np
 
+from brigand.common.algorithms.interface import Fleet
+from brigand.common.algorithms.pooled import Pooled
 from brigand.common.stats.empirical_bayes import fitted_priors
-from brigand.common.stats.evidence import Array
+from brigand.common.stats.evidence import Array, Evidence
 from brigand.common.stats.posteriors import Posterior
 from brigand.common.stats.quadrature import chance_within
-from brigand.server.coordinators.pooled import PooledCoordinator
 
 # A round adds at most this share to what has been spent, so that it overshoots a sure answer by no more.
 GROWTH = 0.1
@@ -41,45 +42,45 @@ def searching_shares(posterior: Posterior) -> Array:
     return np.asarray(shares / shares.sum())
 
 
-class SearchCoordinator(PooledCoordinator):
-    def _plan(self, arms: Array, rng: np.random.Generator) -> None:
-        settings, spent = self.settings, self.run.spent
+class Search(Pooled):
+    def _plan(self, fleet: Fleet, arms: Array) -> None:
+        settings, spent = self.settings, fleet.spent
         budget = settings.budget or settings.agents * settings.horizon
-        room = (settings.horizon - self.run.current.clock) * len(self.roster)
-        beliefs = self._beliefs(arms)
+        room = (settings.horizon - fleet.clock) * len(fleet.ranks)
+        beliefs = self._beliefs(fleet.evidence, arms)
+        seen = fleet.evidence[arms]
         winner = int(beliefs[0].mean.argmax())
-        sure = settings.HasField("stop_at") and all(self._is_sure(belief, winner) for belief in beliefs)
+        sure = settings.HasField("stop_at") and all(self._is_sure(belief, winner, spent) for belief in beliefs)
         # Every arm is tried once before any is favoured.
-        owed = np.maximum((self._least_to_stop(arms) if sure else 1) - self.totals.pulls[arms], 0)
+        owed = np.maximum((self._least_to_stop(seen) if sure else 1) - seen.pulls, 0)
         if sure and not owed.any():
-            self._end("sure")
+            fleet.end("sure")
         elif spent >= budget or room <= 0:
-            self._end("budget" if settings.budget and spent >= budget else "horizon")
+            fleet.end("budget" if settings.budget and spent >= budget else "horizon")
         else:
-            slots = sum(member.concurrency for member in self.roster)
             pulls = min(max(GROWTH * spent, len(arms), owed.sum()), budget / FEWEST_ROUNDS)
-            pulls = min(slots * math.ceil(pulls / slots), budget - spent, room)
+            pulls = min(fleet.slots * math.ceil(pulls / fleet.slots), budget - spent, room)
             wanted = owed + max(pulls - owed.sum(), 0) * np.mean([*map(searching_shares, beliefs)], axis=0)
-            self._order(arms, wanted / wanted.sum(), pulls, rng)
+            self._order(fleet, arms, wanted / wanted.sum(), pulls)
 
-    def _beliefs(self, arms: Array) -> list[Posterior]:
+    def _beliefs(self, evidence: Evidence, arms: Array) -> list[Posterior]:
         """With a family's prior, also those without it: it may guide half the pulls, but cannot vouch for a winner."""
-        priors = [self.priors.given(self.totals)]
+        priors = [self.priors.given(evidence)]
         if self.priors.initial:
-            priors.append(fitted_priors(self.model, self.totals))
-        return [self.model.posterior(self.totals, each)[arms].with_variance_floor() for each in priors]
+            priors.append(fitted_priors(self.model, evidence))
+        return [self.model.posterior(evidence, each)[arms].with_variance_floor() for each in priors]
 
-    def _is_sure(self, posterior: Posterior, winner: int) -> bool:
+    def _is_sure(self, posterior: Posterior, winner: int, spent: int) -> bool:
         doubt = 1 - chance_within(posterior, winner, self.settings.tolerance / self.model.unit)
         # Each doubling of the evidence is another chance for luck to look like certainty, so they share the doubt.
         arms = len(posterior.mean)
-        doublings = math.log2(2 + self.run.spent / arms)
+        doublings = math.log2(2 + spent / arms)
         # With few rivals to beat, luck has it easier still.
         return doubt * doublings * max(2 * doublings / arms, 1) <= 1 - self.settings.stop_at
 
-    def _least_to_stop(self, arms: Array) -> Array | int:
+    def _least_to_stop(self, seen: Evidence) -> Array | int:
         """The pulls that each arm needs. Nothing but its own rewards tells how far a Gaussian arm's can stray."""
         if self.settings.reward != "gaussian":
             return 1
-        scores = self.model.scores(self.totals[arms])
+        scores = self.model.scores(seen)
         return np.where(scores == scores.max(), WINNER_PULLS, RIVAL_PULLS)
