@@ -66,7 +66,9 @@ class FamilyOptions:
                 len({self.sigma is None, self.sigma_0 is None, self.sigma_q is None}) > 1
             ),
             "give phi_beta and candi_means together, or neither": (self.phi_beta is None) == bool(candidates),
-            "candi_means must be above 0 and below 1": not all(c and min(c) > 0 and max(c) < 1 for c in candidates),
+            "candi_means must be greater than 0 and less than 1": not all(
+                means and min(means) > 0 and max(means) < 1 for means in candidates
+            ),
             "Q must have one weight for each of candi_means, none negative and not all 0": weights is not None
             and not (len(weights) == len(candidates) > 0 and min(weights) >= 0 and 0 < max(weights) <= 1e100),
         }
