@@ -6,16 +6,15 @@ import time
 from pathlib import Path
 
 import grpc
-import numpy as np
 
 import brigand
 from benchmarks.harness import brigand_server, fresh_arms, process, table
 from benchmarks.rounds import BARE
-from brigand.common.live.timeline import TICK_S, arm_keys
-from brigand.common.rpc import channels, methods, status
+from brigand.common.rpc import channels, status
+from brigand.common.rpc.live_methods import SYNC
 from brigand.common.rpc.urls import resolve
 from brigand.proto.experiment_pb2 import Definition
-from brigand.proto.live_pb2 import Delta, RegisterRequest, Registration, View
+from brigand.proto.live_pb2 import Delta, RegisterRequest, SyncReply, SyncRequest, Update
 
 AGENTS, SECONDS = 1000, 8
 
@@ -64,20 +63,28 @@ async def empty_handler(agent):
         return measured
 
 
-async def syncing_agent(link, metadata, names):
-    """Each delta has 200 decisions and rewards on five arms, as a second of a settled experiment does."""
-    request = RegisterRequest(seed=Definition(name="syncs")).SerializeToString()
-    known = await link.unary_unary(methods.REGISTER.path, None, Registration.FromString)(request, metadata=metadata)
-    delta = Delta(experiment=known.experiment, agent=known.agent)
-    rows = np.repeat([40.0, 40, 10, 7.5], 5)
-    delta.buckets.add(tick=int(time.time() // TICK_S), arms=arm_keys(names[:5]).tobytes(), table=rows.tobytes())
-    stream = link.stream_stream(methods.SYNC.path, Delta.SerializeToString, View.FromString)(metadata=metadata)
+def usual_tally(names):
+    """200 decisions and rewards on five arms, as in a second of a settled experiment."""
+    agent = brigand.Agent("syncs", names[:5])
+    core = agent._core
+    core.has_server = True
+    for number, decision in enumerate([agent.choose() for _ in range(200)]):
+        agent.reward(decision, number % 4 == 0)
+    core.collect(time.time())
+    return core.model.encode(core.unsent)[0]
+
+
+async def syncing_agent(link, metadata, tally):
+    stream = link.stream_stream(SYNC.path, SyncRequest.SerializeToString, SyncReply.FromString)(metadata=metadata)
+    await stream.write(SyncRequest(updates=[Update(register=RegisterRequest(seed=Definition(name="syncs")), known={})]))
+    (answer,) = (await stream.read()).answers
+    request = SyncRequest(updates=[Update(registration=answer.registration, delta=Delta(tally=tally), known={})])
+    (update,) = request.updates
 
     async def sync():
-        delta.number += 1
-        await stream.write(delta)
-        view = await stream.read()
-        delta.terms_revision, delta.evidence_revision = view.terms_revision, view.evidence_revision
+        update.delta.number += 1
+        await stream.write(request)
+        update.known.CopyFrom((await stream.read()).answers[0].view.revisions)
 
     return sync
 
@@ -86,9 +93,10 @@ async def real_handler(arms):
     with brigand_server() as (data, server), brigand.Client(data / "agent.url") as client:
         names, url = list(fresh_arms(arms)), resolve(data / "agent.url")
         client.create("syncs", arms=names, algorithm="pooled")
+        tally = usual_tally(names)
         credentials, options = channels.channel_arguments(url)
         links = [grpc.aio.secure_channel(url.address, credentials, options) for _ in range(AGENTS)]
-        measured = await rate(server, [await syncing_agent(link, status.metadata_for(url), names) for link in links])
+        measured = await rate(server, [await syncing_agent(link, status.metadata_for(url), tally) for link in links])
         await asyncio.gather(*(link.close() for link in links))
         return measured
 

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from brigand.proto import experiment_pb2 as brigand_dot_proto_dot_experiment__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18\x62rigand/proto/live.proto\x12\nbrigand.v1\x1a\x1e\x62rigand/proto/experiment.proto\"Y\n\x0fRegisterRequest\x12$\n\x04seed\x18\x01 \x01(\x0b\x32\x16.brigand.v1.Definition\x12\r\n\x05label\x18\x02 \x01(\t\x12\x11\n\ttoken_key\x18\x03 \x01(\x0c\"Q\n\x0cRegistration\x12\x12\n\nexperiment\x18\x01 \x01(\x06\x12\r\n\x05\x61gent\x18\x02 \x01(\x06\x12\x1e\n\x04view\x18\x03 \x01(\x0b\x32\x10.brigand.v1.View\"\xf3\x01\n\x05\x44\x65lta\x12\x12\n\nexperiment\x18\x01 \x01(\x06\x12\r\n\x05\x61gent\x18\x02 \x01(\x06\x12\x0e\n\x06number\x18\x03 \x01(\x04\x12#\n\x07\x62uckets\x18\x04 \x03(\x0b\x32\x12.brigand.v1.Bucket\x12/\n\x07refused\x18\x05 \x03(\x0b\x32\x1e.brigand.v1.Delta.RefusedEntry\x12\x16\n\x0eterms_revision\x18\x06 \x01(\x06\x12\x19\n\x11\x65vidence_revision\x18\x07 \x01(\x06\x1a.\n\x0cRefusedEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\"3\n\x06\x42ucket\x12\x0c\n\x04tick\x18\x01 \x01(\x03\x12\x0c\n\x04\x61rms\x18\x02 \x01(\x0c\x12\r\n\x05table\x18\x03 \x01(\x0c\"\xa6\x01\n\x04View\x12\x0b\n\x03now\x18\x01 \x01(\x01\x12\x16\n\x0eterms_revision\x18\x02 \x01(\x06\x12 \n\x05terms\x18\x03 \x01(\x0b\x32\x11.brigand.v1.Terms\x12\x19\n\x11\x65vidence_revision\x18\x04 \x01(\x06\x12\x10\n\x08\x65vidence\x18\x05 \x01(\x0c\x12\x16\n\x0eonly_successes\x18\x06 \x01(\x08\x12\x12\n\ntoken_keys\x18\x07 \x03(\x0c\"x\n\x05Terms\x12*\n\ndefinition\x18\x01 \x01(\x0b\x32\x16.brigand.v1.Definition\x12\x0f\n\x07retired\x18\x02 \x03(\r\x12\x13\n\x06winner\x18\x03 \x01(\rH\x00\x88\x01\x01\x12\x12\n\ntoken_keys\x18\x04 \x03(\x0c\x42\t\n\x07_winner\"?\n\x06\x43laims\x12\x12\n\nexperiment\x18\x01 \x01(\t\x12!\n\x06\x63laims\x18\x02 \x03(\x0b\x32\x11.brigand.v1.Claim\"t\n\x05\x43laim\x12\x0b\n\x03uid\x18\x01 \x01(\x06\x12\x0e\n\x06issuer\x18\x02 \x01(\x06\x12\x0e\n\x06serial\x18\x03 \x01(\x04\x12\x0b\n\x03\x61rm\x18\x04 \x01(\x06\x12\x0f\n\x07\x64\x65\x63ided\x18\x05 \x01(\x01\x12\x10\n\x08rewarded\x18\x06 \x01(\x01\x12\x0e\n\x06reward\x18\x07 \x01(\x01\x32\xda\x01\n\x04Live\x12\x41\n\x08Register\x12\x1b.brigand.v1.RegisterRequest\x1a\x18.brigand.v1.Registration\x12/\n\x04Sync\x12\x11.brigand.v1.Delta\x1a\x10.brigand.v1.View(\x01\x30\x01\x12/\n\x06Redeem\x12\x12.brigand.v1.Claims\x1a\x11.brigand.v1.Empty\x12-\n\x05Leave\x12\x11.brigand.v1.Delta\x1a\x11.brigand.v1.Emptyb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18\x62rigand/proto/live.proto\x12\nbrigand.v1\x1a\x1e\x62rigand/proto/experiment.proto\"2\n\x0bSyncRequest\x12#\n\x07updates\x18\x01 \x03(\x0b\x32\x12.brigand.v1.Update\"0\n\tSyncReply\x12#\n\x07\x61nswers\x18\x01 \x03(\x0b\x32\x12.brigand.v1.Answer\"\xfd\x01\n\x06Update\x12/\n\x08register\x18\x01 \x01(\x0b\x32\x1b.brigand.v1.RegisterRequestH\x00\x12\x30\n\x0cregistration\x18\x02 \x01(\x0b\x32\x18.brigand.v1.RegistrationH\x00\x12 \n\x05\x64\x65lta\x18\x03 \x01(\x0b\x32\x11.brigand.v1.Delta\x12/\n\rtoken_rewards\x18\x04 \x03(\x0b\x32\x18.brigand.v1.TokenRewards\x12$\n\x05known\x18\x05 \x01(\x0b\x32\x15.brigand.v1.Revisions\x12\r\n\x05leave\x18\x06 \x01(\x08\x42\x08\n\x06sender\"\x8e\x01\n\x06\x41nswer\x12\x0e\n\x06status\x18\x01 \x01(\r\x12\r\n\x05\x65rror\x18\x02 \x01(\t\x12.\n\x0cregistration\x18\x03 \x01(\x0b\x32\x18.brigand.v1.Registration\x12\x1e\n\x04view\x18\x04 \x01(\x0b\x32\x10.brigand.v1.View\x12\x15\n\rundeliverable\x18\x05 \x01(\x04\"i\n\x0fRegisterRequest\x12$\n\x04seed\x18\x01 \x01(\x0b\x32\x16.brigand.v1.Definition\x12\r\n\x05label\x18\x02 \x01(\t\x12\x11\n\ttoken_key\x18\x03 \x01(\x0c\x12\x0e\n\x06\x63reate\x18\x04 \x01(\x08\"1\n\x0cRegistration\x12\x12\n\nexperiment\x18\x01 \x01(\x06\x12\r\n\x05\x61gent\x18\x02 \x01(\x06\"\x98\x01\n\x05\x44\x65lta\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12\r\n\x05tally\x18\x02 \x01(\x0c\x12\x0f\n\x07rewards\x18\x03 \x01(\x04\x12/\n\x07refused\x18\x04 \x03(\x0b\x32\x1e.brigand.v1.Delta.RefusedEntry\x1a.\n\x0cRefusedEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\"0\n\x0cTokenRewards\x12\x12\n\nexperiment\x18\x01 \x01(\t\x12\x0c\n\x04rows\x18\x02 \x03(\x0c\")\n\tRevisions\x12\r\n\x05terms\x18\x01 \x01(\x06\x12\r\n\x05model\x18\x02 \x01(\x06\"\x86\x01\n\x04View\x12\x0b\n\x03now\x18\x01 \x01(\x01\x12(\n\trevisions\x18\x02 \x01(\x0b\x32\x15.brigand.v1.Revisions\x12 \n\x05terms\x18\x03 \x01(\x0b\x32\x11.brigand.v1.Terms\x12\r\n\x05model\x18\x04 \x01(\x0c\x12\x16\n\x0eonly_successes\x18\x05 \x01(\x08\"x\n\x05Terms\x12*\n\ndefinition\x18\x01 \x01(\x0b\x32\x16.brigand.v1.Definition\x12\x0f\n\x07retired\x18\x02 \x03(\r\x12\x13\n\x06winner\x18\x03 \x01(\rH\x00\x88\x01\x01\x12\x12\n\ntoken_keys\x18\x04 \x03(\x0c\x42\t\n\x07_winner2B\n\x04Live\x12:\n\x04Sync\x12\x17.brigand.v1.SyncRequest\x1a\x15.brigand.v1.SyncReply(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,24 +34,30 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_DELTA_REFUSEDENTRY']._loaded_options = None
   _globals['_DELTA_REFUSEDENTRY']._serialized_options = b'8\001'
-  _globals['_REGISTERREQUEST']._serialized_start=72
-  _globals['_REGISTERREQUEST']._serialized_end=161
-  _globals['_REGISTRATION']._serialized_start=163
-  _globals['_REGISTRATION']._serialized_end=244
-  _globals['_DELTA']._serialized_start=247
-  _globals['_DELTA']._serialized_end=490
-  _globals['_DELTA_REFUSEDENTRY']._serialized_start=444
-  _globals['_DELTA_REFUSEDENTRY']._serialized_end=490
-  _globals['_BUCKET']._serialized_start=492
-  _globals['_BUCKET']._serialized_end=543
-  _globals['_VIEW']._serialized_start=546
-  _globals['_VIEW']._serialized_end=712
-  _globals['_TERMS']._serialized_start=714
-  _globals['_TERMS']._serialized_end=834
-  _globals['_CLAIMS']._serialized_start=836
-  _globals['_CLAIMS']._serialized_end=899
-  _globals['_CLAIM']._serialized_start=901
-  _globals['_CLAIM']._serialized_end=1017
-  _globals['_LIVE']._serialized_start=1020
-  _globals['_LIVE']._serialized_end=1238
+  _globals['_SYNCREQUEST']._serialized_start=72
+  _globals['_SYNCREQUEST']._serialized_end=122
+  _globals['_SYNCREPLY']._serialized_start=124
+  _globals['_SYNCREPLY']._serialized_end=172
+  _globals['_UPDATE']._serialized_start=175
+  _globals['_UPDATE']._serialized_end=428
+  _globals['_ANSWER']._serialized_start=431
+  _globals['_ANSWER']._serialized_end=573
+  _globals['_REGISTERREQUEST']._serialized_start=575
+  _globals['_REGISTERREQUEST']._serialized_end=680
+  _globals['_REGISTRATION']._serialized_start=682
+  _globals['_REGISTRATION']._serialized_end=731
+  _globals['_DELTA']._serialized_start=734
+  _globals['_DELTA']._serialized_end=886
+  _globals['_DELTA_REFUSEDENTRY']._serialized_start=840
+  _globals['_DELTA_REFUSEDENTRY']._serialized_end=886
+  _globals['_TOKENREWARDS']._serialized_start=888
+  _globals['_TOKENREWARDS']._serialized_end=936
+  _globals['_REVISIONS']._serialized_start=938
+  _globals['_REVISIONS']._serialized_end=979
+  _globals['_VIEW']._serialized_start=982
+  _globals['_VIEW']._serialized_end=1116
+  _globals['_TERMS']._serialized_start=1118
+  _globals['_TERMS']._serialized_end=1238
+  _globals['_LIVE']._serialized_start=1240
+  _globals['_LIVE']._serialized_end=1306
 # @@protoc_insertion_point(module_scope)

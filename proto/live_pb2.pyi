@@ -3,9 +3,8 @@
 isort:skip_file
 Live traffic: agents decide on their own and share counts, with no rounds. See rounds.proto for metadata and errors.
 
-An agent calls Register, sends a Delta on Sync about once a second, and Leave when it has nothing more to send.
-An arm's key is the 8-byte BLAKE2b hash of its UTF-8 name, read as a little-endian number.
-Times are seconds since 1970 on the server's clock.
+Each agent of a process sends an Update about once a second: first to register, then with what it has seen, and
+last to leave. Times are seconds since 1970 on the server's clock.
 """
 
 import brigand.proto.experiment_pb2
@@ -19,18 +18,133 @@ import typing
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
 
 @typing.final
+class SyncRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    UPDATES_FIELD_NUMBER: builtins.int
+    @property
+    def updates(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Update]: ...
+    def __init__(
+        self,
+        *,
+        updates: collections.abc.Iterable[global___Update] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["updates", b"updates"]) -> None: ...
+
+global___SyncRequest = SyncRequest
+
+@typing.final
+class SyncReply(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ANSWERS_FIELD_NUMBER: builtins.int
+    @property
+    def answers(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Answer]:
+        """One for each update, in order."""
+
+    def __init__(
+        self,
+        *,
+        answers: collections.abc.Iterable[global___Answer] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["answers", b"answers"]) -> None: ...
+
+global___SyncReply = SyncReply
+
+@typing.final
+class Update(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    REGISTER_FIELD_NUMBER: builtins.int
+    REGISTRATION_FIELD_NUMBER: builtins.int
+    DELTA_FIELD_NUMBER: builtins.int
+    TOKEN_REWARDS_FIELD_NUMBER: builtins.int
+    KNOWN_FIELD_NUMBER: builtins.int
+    LEAVE_FIELD_NUMBER: builtins.int
+    leave: builtins.bool
+    """The sender has nothing more to send under this registration."""
+    @property
+    def register(self) -> global___RegisterRequest: ...
+    @property
+    def registration(self) -> global___Registration:
+        """If the server has forgotten it, the error is ABORTED or NOT_FOUND: register again."""
+
+    @property
+    def delta(self) -> global___Delta:
+        """Only with a registration. Once sent, it must be sent unchanged until it is answered."""
+
+    @property
+    def token_rewards(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___TokenRewards]:
+        """Counted even if the rest of the update is refused, since they may be for any experiment."""
+
+    @property
+    def known(self) -> global___Revisions:
+        """What the sender already has. Left out, it gets no view."""
+
+    def __init__(
+        self,
+        *,
+        register: global___RegisterRequest | None = ...,
+        registration: global___Registration | None = ...,
+        delta: global___Delta | None = ...,
+        token_rewards: collections.abc.Iterable[global___TokenRewards] | None = ...,
+        known: global___Revisions | None = ...,
+        leave: builtins.bool = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["delta", b"delta", "known", b"known", "register", b"register", "registration", b"registration", "sender", b"sender"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["delta", b"delta", "known", b"known", "leave", b"leave", "register", b"register", "registration", b"registration", "sender", b"sender", "token_rewards", b"token_rewards"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["sender", b"sender"]) -> typing.Literal["register", "registration"] | None: ...
+
+global___Update = Update
+
+@typing.final
+class Answer(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    STATUS_FIELD_NUMBER: builtins.int
+    ERROR_FIELD_NUMBER: builtins.int
+    REGISTRATION_FIELD_NUMBER: builtins.int
+    VIEW_FIELD_NUMBER: builtins.int
+    UNDELIVERABLE_FIELD_NUMBER: builtins.int
+    status: builtins.int
+    """A gRPC status code and its message, for this update alone."""
+    error: builtins.str
+    undeliverable: builtins.int
+    """Token rewards for experiments that the server does not have."""
+    @property
+    def registration(self) -> global___Registration: ...
+    @property
+    def view(self) -> global___View: ...
+    def __init__(
+        self,
+        *,
+        status: builtins.int = ...,
+        error: builtins.str = ...,
+        registration: global___Registration | None = ...,
+        view: global___View | None = ...,
+        undeliverable: builtins.int = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["registration", b"registration", "view", b"view"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["error", b"error", "registration", b"registration", "status", b"status", "undeliverable", b"undeliverable", "view", b"view"]) -> None: ...
+
+global___Answer = Answer
+
+@typing.final
 class RegisterRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     SEED_FIELD_NUMBER: builtins.int
     LABEL_FIELD_NUMBER: builtins.int
     TOKEN_KEY_FIELD_NUMBER: builtins.int
+    CREATE_FIELD_NUMBER: builtins.int
     label: builtins.str
     token_key: builtins.bytes
     """The sender's own key, if it had to sign tokens before it had a join URL."""
+    create: builtins.bool
+    """Create the experiment from the seed, if there is none."""
     @property
     def seed(self) -> brigand.proto.experiment_pb2.Definition:
-        """With arms, it creates the experiment if there is none. Settings that are given must not contradict the server's."""
+        """Settings that are given must not contradict the server's."""
 
     def __init__(
         self,
@@ -38,9 +152,10 @@ class RegisterRequest(google.protobuf.message.Message):
         seed: brigand.proto.experiment_pb2.Definition | None = ...,
         label: builtins.str = ...,
         token_key: builtins.bytes = ...,
+        create: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["seed", b"seed"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["label", b"label", "seed", b"seed", "token_key", b"token_key"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["create", b"create", "label", b"label", "seed", b"seed", "token_key", b"token_key"]) -> None: ...
 
 global___RegisterRequest = RegisterRequest
 
@@ -50,27 +165,21 @@ class Registration(google.protobuf.message.Message):
 
     EXPERIMENT_FIELD_NUMBER: builtins.int
     AGENT_FIELD_NUMBER: builtins.int
-    VIEW_FIELD_NUMBER: builtins.int
     experiment: builtins.int
+    """Definition.uid."""
     agent: builtins.int
-    @property
-    def view(self) -> global___View: ...
     def __init__(
         self,
         *,
         experiment: builtins.int = ...,
         agent: builtins.int = ...,
-        view: global___View | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["view", b"view"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["agent", b"agent", "experiment", b"experiment", "view", b"view"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["agent", b"agent", "experiment", b"experiment"]) -> None: ...
 
 global___Registration = Registration
 
 @typing.final
 class Delta(google.protobuf.message.Message):
-    """Once sent, a numbered delta must be sent unchanged until it is acknowledged."""
-
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     @typing.final
@@ -89,22 +198,15 @@ class Delta(google.protobuf.message.Message):
         ) -> None: ...
         def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
-    EXPERIMENT_FIELD_NUMBER: builtins.int
-    AGENT_FIELD_NUMBER: builtins.int
     NUMBER_FIELD_NUMBER: builtins.int
-    BUCKETS_FIELD_NUMBER: builtins.int
+    TALLY_FIELD_NUMBER: builtins.int
+    REWARDS_FIELD_NUMBER: builtins.int
     REFUSED_FIELD_NUMBER: builtins.int
-    TERMS_REVISION_FIELD_NUMBER: builtins.int
-    EVIDENCE_REVISION_FIELD_NUMBER: builtins.int
-    experiment: builtins.int
-    agent: builtins.int
     number: builtins.int
-    """Larger than that of the last delta; 0 if there is nothing to count."""
-    terms_revision: builtins.int
-    """The revisions that the sender already has."""
-    evidence_revision: builtins.int
-    @property
-    def buckets(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Bucket]: ...
+    """Larger than that of the last delta under the same registration."""
+    tally: builtins.bytes
+    """Decisions and rewards, as LiveModel.encode gives them, and how many rewards that is."""
+    rewards: builtins.int
     @property
     def refused(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
         """Rewards that changed nothing, by reason: "duplicate", "expired", "invalid", "dropped"."""
@@ -112,83 +214,87 @@ class Delta(google.protobuf.message.Message):
     def __init__(
         self,
         *,
-        experiment: builtins.int = ...,
-        agent: builtins.int = ...,
         number: builtins.int = ...,
-        buckets: collections.abc.Iterable[global___Bucket] | None = ...,
+        tally: builtins.bytes = ...,
+        rewards: builtins.int = ...,
         refused: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
-        terms_revision: builtins.int = ...,
-        evidence_revision: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["agent", b"agent", "buckets", b"buckets", "evidence_revision", b"evidence_revision", "experiment", b"experiment", "number", b"number", "refused", b"refused", "terms_revision", b"terms_revision"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["number", b"number", "refused", b"refused", "rewards", b"rewards", "tally", b"tally"]) -> None: ...
 
 global___Delta = Delta
 
 @typing.final
-class Bucket(google.protobuf.message.Message):
-    """The decisions made in one stretch of time, and the rewards for them."""
+class TokenRewards(google.protobuf.message.Message):
+    """Rewards for single decisions, of any process. The first for a decision counts, and no other."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    TICK_FIELD_NUMBER: builtins.int
-    ARMS_FIELD_NUMBER: builtins.int
-    TABLE_FIELD_NUMBER: builtins.int
-    tick: builtins.int
-    """When the decisions were made: the time divided by 600, rounded down."""
-    arms: builtins.bytes
-    """Arm keys, as little-endian 64-bit numbers."""
-    table: builtins.bytes
-    """Four runs of little-endian doubles: decisions, then the three of Counts.table for the rewards."""
+    EXPERIMENT_FIELD_NUMBER: builtins.int
+    ROWS_FIELD_NUMBER: builtins.int
+    experiment: builtins.str
+    @property
+    def rows(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
+        """Each as tokens.REWARD_ROW, followed by the decision's conditions."""
+
     def __init__(
         self,
         *,
-        tick: builtins.int = ...,
-        arms: builtins.bytes = ...,
-        table: builtins.bytes = ...,
+        experiment: builtins.str = ...,
+        rows: collections.abc.Iterable[builtins.bytes] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["arms", b"arms", "table", b"table", "tick", b"tick"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["experiment", b"experiment", "rows", b"rows"]) -> None: ...
 
-global___Bucket = Bucket
+global___TokenRewards = TokenRewards
+
+@typing.final
+class Revisions(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TERMS_FIELD_NUMBER: builtins.int
+    MODEL_FIELD_NUMBER: builtins.int
+    terms: builtins.int
+    model: builtins.int
+    def __init__(
+        self,
+        *,
+        terms: builtins.int = ...,
+        model: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["model", b"model", "terms", b"terms"]) -> None: ...
+
+global___Revisions = Revisions
 
 @typing.final
 class View(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     NOW_FIELD_NUMBER: builtins.int
-    TERMS_REVISION_FIELD_NUMBER: builtins.int
+    REVISIONS_FIELD_NUMBER: builtins.int
     TERMS_FIELD_NUMBER: builtins.int
-    EVIDENCE_REVISION_FIELD_NUMBER: builtins.int
-    EVIDENCE_FIELD_NUMBER: builtins.int
+    MODEL_FIELD_NUMBER: builtins.int
     ONLY_SUCCESSES_FIELD_NUMBER: builtins.int
-    TOKEN_KEYS_FIELD_NUMBER: builtins.int
     now: builtins.float
-    terms_revision: builtins.int
-    evidence_revision: builtins.int
-    evidence: builtins.bytes
-    """As Counts.table, for every arm of the definition, corrected for changes over time. Left out likewise."""
+    model: builtins.bytes
+    """As LiveModel.view gives it. Left out likewise."""
     only_successes: builtins.bool
     """The fleet seems to report only successes, though there is no reward window."""
     @property
+    def revisions(self) -> global___Revisions: ...
+    @property
     def terms(self) -> global___Terms:
         """Left out if the sender has this revision."""
-
-    @property
-    def token_keys(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
-        """The key that signs tokens, then those that did before the server's secrets were replaced."""
 
     def __init__(
         self,
         *,
         now: builtins.float = ...,
-        terms_revision: builtins.int = ...,
+        revisions: global___Revisions | None = ...,
         terms: global___Terms | None = ...,
-        evidence_revision: builtins.int = ...,
-        evidence: builtins.bytes = ...,
+        model: builtins.bytes = ...,
         only_successes: builtins.bool = ...,
-        token_keys: collections.abc.Iterable[builtins.bytes] | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["terms", b"terms"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["evidence", b"evidence", "evidence_revision", b"evidence_revision", "now", b"now", "only_successes", b"only_successes", "terms", b"terms", "terms_revision", b"terms_revision", "token_keys", b"token_keys"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["revisions", b"revisions", "terms", b"terms"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["model", b"model", "now", b"now", "only_successes", b"only_successes", "revisions", b"revisions", "terms", b"terms"]) -> None: ...
 
 global___View = View
 
@@ -208,7 +314,7 @@ class Terms(google.protobuf.message.Message):
     def retired(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     @property
     def token_keys(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
-        """Agents' own keys, whose tokens are good too."""
+        """The key that signs tokens, then the others whose tokens are good."""
 
     def __init__(
         self,
@@ -223,57 +329,3 @@ class Terms(google.protobuf.message.Message):
     def WhichOneof(self, oneof_group: typing.Literal["_winner", b"_winner"]) -> typing.Literal["winner"] | None: ...
 
 global___Terms = Terms
-
-@typing.final
-class Claims(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
-
-    EXPERIMENT_FIELD_NUMBER: builtins.int
-    CLAIMS_FIELD_NUMBER: builtins.int
-    experiment: builtins.str
-    @property
-    def claims(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Claim]: ...
-    def __init__(
-        self,
-        *,
-        experiment: builtins.str = ...,
-        claims: collections.abc.Iterable[global___Claim] | None = ...,
-    ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["claims", b"claims", "experiment", b"experiment"]) -> None: ...
-
-global___Claims = Claims
-
-@typing.final
-class Claim(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
-
-    UID_FIELD_NUMBER: builtins.int
-    ISSUER_FIELD_NUMBER: builtins.int
-    SERIAL_FIELD_NUMBER: builtins.int
-    ARM_FIELD_NUMBER: builtins.int
-    DECIDED_FIELD_NUMBER: builtins.int
-    REWARDED_FIELD_NUMBER: builtins.int
-    REWARD_FIELD_NUMBER: builtins.int
-    uid: builtins.int
-    """Definition.uid, or 0 if the deciding process had not yet heard from the server."""
-    issuer: builtins.int
-    """Together these name the decision: a random number for each process, and a counter within it."""
-    serial: builtins.int
-    arm: builtins.int
-    decided: builtins.float
-    rewarded: builtins.float
-    reward: builtins.float
-    def __init__(
-        self,
-        *,
-        uid: builtins.int = ...,
-        issuer: builtins.int = ...,
-        serial: builtins.int = ...,
-        arm: builtins.int = ...,
-        decided: builtins.float = ...,
-        rewarded: builtins.float = ...,
-        reward: builtins.float = ...,
-    ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["arm", b"arm", "decided", b"decided", "issuer", b"issuer", "reward", b"reward", "rewarded", b"rewarded", "serial", b"serial", "uid", b"uid"]) -> None: ...
-
-global___Claim = Claim

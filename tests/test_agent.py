@@ -16,13 +16,6 @@ from scipy import stats
 
 import brigand
 from brigand import Agent
-from brigand.agent.live.core import AgentCore
-from brigand.agent.live.learner import Learner
-from brigand.common.live.tokens import TokenPayload
-from brigand.common.spec.options import Spec
-from brigand.common.spec.settings import complete_settings
-from brigand.proto.experiment_pb2 import Definition
-from brigand.proto.live_pb2 import Terms, View
 
 RATES = {"a": 0.2, "b": 0.5, "c": 0.45}
 
@@ -39,7 +32,7 @@ def play(agent, decisions, rates=RATES, seed=0):
 @pytest.fixture
 def clock(monkeypatch):
     now = [1.8e9]
-    monkeypatch.setattr("brigand.agent.live.time", lambda: now[0])
+    monkeypatch.setattr("brigand.agent.live.agent.time", lambda: now[0])
     return now
 
 
@@ -98,7 +91,7 @@ def test_ever_new_among_lists_keep_it_learning_in_bounded_memory():
         agent.reward(decision, rng.random() < (0.9 if decision.arm == "arm-0" else 0.3))
         chosen.append(decision.arm)
     assert chosen[2000:].count("arm-0") > 900
-    assert len(agent._core.cards_among) <= 1024
+    assert len(agent._core.pool.by_key) <= 1024
 
 
 def test_min_share_is_kept():
@@ -217,21 +210,6 @@ def test_threads_and_tasks_rewarding_the_same_decisions_count_each_once():
 def test_bad_arguments_are_named(options, message):
     with pytest.raises(brigand.InputError, match=message):
         Agent("x", **options)
-
-
-def test_clicks_that_are_not_yet_sent_outlast_a_view_from_the_server():
-    definition = Definition(
-        name="x", arms=["a", "b"], settings=complete_settings(Spec(live=True, reward_window=60), real=True)
-    )
-    core, now = AgentCore(Learner(Terms(definition=definition)), np.random.default_rng(0), connected=True), 1.8e9
-    for serial in range(1000):
-        core.refill(("b",), now)
-        next(core.cards_among["b",])
-        if serial % 2:
-            core.claim(TokenPayload("x", False, 0, 1, serial, core.learner.keys.item(1), now), 1, now)
-    # So far the server knows of 20 clicks in 100 views of a, and 50 in 100 of b.
-    core.take_view(View(evidence=np.array([100.0, 100, 20, 50, 16, 25]).tobytes()), now)
-    assert core.learner.shares(None)[1][1] > 0.99
 
 
 @pytest.mark.filterwarnings("error")

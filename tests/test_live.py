@@ -269,13 +269,13 @@ def test_closing_says_what_could_not_be_sent(server):
 def test_weeks_offline_take_bounded_memory_and_lose_nothing(server, monkeypatch):
     server.kill()
     behind = [14 * 86_400]
-    monkeypatch.setattr("brigand.agent.live.time", lambda: time.time() - behind[0])
+    monkeypatch.setattr("brigand.agent.live.agent.time", lambda: time.time() - behind[0])
     with Agent("x", ARMS, server.url) as agent:
         chosen = Counter()
         while behind[0] > 0:
             behind[0] -= 3600
             chosen += play(agent, 5, best=random.Random(behind[0]).choice(ARMS))
-        assert len(agent._core.outbox.tallies) <= 37
+        assert len(agent._core.model.encode(agent._core.unsent)[0]) < 20_000
         server.start()
         agent.flush()
     assert pulls(server) == chosen

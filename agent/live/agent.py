@@ -1,10 +1,9 @@
-"""`brigand.Agent`: decisions for live traffic. It gives the core a clock, a lock and a link, and survives forks."""
+"""`brigand.Agent`: decisions for live traffic. It gives the core a clock and a link, and survives forks."""
 
 import math
 import os
 import secrets
 import socket
-import threading
 import warnings
 from collections.abc import Iterable
 from contextlib import suppress
@@ -15,13 +14,11 @@ from typing import Any, Literal, Self
 import numpy as np
 
 from brigand.agent.live import forks
-from brigand.agent.live.core import NO_CARDS, AgentCore, Among
-from brigand.agent.live.decision import Decision, Issuer
-from brigand.agent.live.learner import Learner
-from brigand.agent.live.outbox import CLAIMS_PER_CALL
-from brigand.agent.live.sync_thread import SyncThread
+from brigand.agent.live.batches import NONE_LEFT
+from brigand.agent.live.core import AgentCore
+from brigand.agent.live.decision import Decision
+from brigand.agent.live.sync_thread import Link
 from brigand.common.errors import BrigandError, InputError, UnavailableError
-from brigand.common.live.tokens import read_token
 from brigand.common.results import ONLY_SUCCESSES
 from brigand.common.rpc.urls import ServerUrl, resolve, token_key
 from brigand.common.spec.definition import check, check_name
@@ -30,10 +27,12 @@ from brigand.common.spec.settings import complete_settings, given_settings
 from brigand.common.spec.validation import validated
 from brigand.common.stats.reward_models import Gaussian
 from brigand.proto.experiment_pb2 import Definition
-from brigand.proto.live_pb2 import RegisterRequest, Terms, View
+from brigand.proto.live_pb2 import RegisterRequest, Terms
 
 FIRST_CONTACT_S = 1.0
 CLOSING_FLUSH_S = 5.0
+# Rewards by token are sent early each time that so many more are waiting.
+TOKEN_REWARDS_PER_SYNC = 10_000
 _ANY_NUMBER = Gaussian(minimize=False)
 
 
@@ -80,20 +79,19 @@ class Agent:
         definition = Definition(name=name, arms=_names(arms), settings=complete_settings(options, real=True))
         if arms is not None or server is None:
             check(definition)
-        self._name, self._server = name, server
-        self._seed_definition = Definition(name=name, arms=definition.arms, settings=given_settings(options))
+        self._server, seed_definition = server, Definition(name=name, arms=definition.arms)
+        seed_definition.settings.CopyFrom(given_settings(options))
         # Without a join URL it signs with a key of its own, which it gives to the server if one comes.
-        self._own_key = secrets.token_bytes(24)
-        self._token_keys = [self._own_key]
+        key = own_key = secrets.token_bytes(24)
         if server is not None:
             with suppress(UnavailableError):
-                self._token_keys, self._own_key = [token_key(resolve(server).secret)], b""
-        # The server's clock less this machine's.
-        self._clock_offset = 0.0
-        self._closed = self._warned = self._only_successes = False
+                key, own_key = token_key(resolve(server).secret), b""
+        self._register = RegisterRequest(seed=seed_definition, token_key=own_key, create=bool(definition.arms))
         # Agents that share a server must not share a stream, whatever their seeds; one that is alone may repeat itself.
         rng = np.random.default_rng(seed if server is None else None)
-        self._begin(AgentCore(Learner(Terms(definition=definition)), rng, connected=server is not None))
+        self._core = AgentCore(Terms(definition=definition, token_keys=[key]), rng, has_server=server is not None)
+        self._link: Link | None = None
+        self._closed = self._warned = False
         forks.watch(self)
         if link := self._linked():
             try:
@@ -103,44 +101,32 @@ class Agent:
                 link.close()
                 raise
 
-    def _begin(self, core: AgentCore) -> None:
-        """Take up this process's own identity."""
-        self._core, self._lock = core, threading.RLock()
-        self._link: SyncThread | None = None
-        self._issuer = Issuer(self._name, core.learner, self._token_keys)
-        self._follow_terms()
-
-    def _follow_terms(self) -> None:
-        learner = self._core.learner
-        self._low, self._high = learner.model.low, learner.model.high
-        self._window = learner.definition.settings.reward_window
-
     def choose(self, among: Iterable[str] | None = None) -> Decision:
         """Pick an arm, from those in `among` if given. Names there that are retired or unknown are passed over."""
         decision, core = Decision(), self._core
-        now = decision._decided = time() + self._clock_offset
-        decision._issuer = decision._unrewarded = self._issuer
+        now = decision._decided = time() + core.clock_offset
+        decision._issuer = decision._unrewarded = core.issuer
         if among is None:
-            key, card = None, next(core.cards, None) if now < core.expires else None
+            key, drawn = None, next(core.pool.plain, None) if now < core.expires else None
         else:
             key = tuple(among)
-            card = next(core.cards_among.get(key, NO_CARDS), None) if now < core.expires else None
-        while card is None:
+            drawn = next(core.pool.by_key.get(key, NONE_LEFT), None) if now < core.expires else None
+        while drawn is None:
             if isinstance(among, str):
                 raise InputError(f"among must be a list of names, not the one string {among!r:.80}")
             self._refill(key, now)
-            card = next(core.cards if key is None else core.cards_among.get(key, NO_CARDS), None)
-        decision.arm, decision.probability, decision._cell = card
+            drawn = next(core.pool.plain if key is None else core.pool.by_key.get(key, NONE_LEFT), None)
+        decision.arm, decision.probability, decision._draw = drawn
         return decision
 
-    def _refill(self, among: Among, now: float) -> None:
-        link = self._linked()
-        with self._lock:
-            refreshed = self._core.refill(among, now)
-            if refreshed and link:
-                link.hurry()
-            elif refreshed:
-                self._only_successes = self._core.learner.only_successes()
+    def _refill(self, among: tuple[str, ...] | None, now: float) -> None:
+        link, core = self._linked(), self._core
+        with core.lock:
+            refreshed = core.refill(among, among, now)
+            if refreshed and not link:
+                core.only_successes = core.model.only_successes()
+        if refreshed and link:
+            link.hurry()
         self._warn_of_misuse()
 
     def reward(self, decision: Decision | str, reward: float) -> None:
@@ -149,35 +135,31 @@ class Agent:
         A reward that is not a number within the range raises InputError. A token that is forged, malformed or expired
         raises nothing, since it comes from outside: it is counted in `status().refused`.
         """
-        # This is the hot path: the usual case, with no lock and no call. Whatever else it may be is left to `_claim`.
-        if type(decision) is Decision and decision._issuer is self._issuer:
+        # This is the hot path: the usual case, with no lock and no call. Whatever else it may be goes by its token.
+        core = self._core
+        if type(decision) is Decision and decision._issuer is core.issuer:
             try:
                 value = float(reward)
                 if (
-                    self._low <= value <= self._high
+                    core.low <= value <= core.high
                     and value == reward
-                    and (not self._window or time() + self._clock_offset - decision._decided <= self._window)
+                    and (not core.window or time() + core.clock_offset - decision._decided <= core.window)
                 ):
-                    entry = decision._cell, value
                     del decision._unrewarded  # Atomic, so it succeeds once however many threads try.
-                    self._core.rewards.extend(entry)
+                    core.pool.rewards.extend((decision._draw, decision._decided, value))
                     return
             except (AttributeError, TypeError, ValueError, ArithmeticError):
                 pass
-        self._claim(decision, reward)
+        self._redeem(decision.token if isinstance(decision, Decision) else decision, reward)
 
-    def _claim(self, decision: Decision | str, reward: float) -> None:
+    def _redeem(self, token: str, reward: float) -> None:
         link, core = self._linked(), self._core
-        ticket = decision._ticket() if isinstance(decision, Decision) else read_token(decision, self._token_keys)
+        payload = core.key_ring.read(token)
         # Only the server knows another experiment's range.
-        foreign = ticket is not None and ticket.experiment != self._name
-        reward = (_ANY_NUMBER if foreign else core.learner.model).checked(reward)
-        with self._lock:
-            if ticket is None:
-                core.refuse("invalid")
-            else:
-                core.claim(ticket, reward, time() + self._clock_offset)
-        if link and core.outbox and len(core.outbox.claims) == CLAIMS_PER_CALL:
+        value = (_ANY_NUMBER if payload and payload[0] != core.name else core.model.reward_model).checked(reward)
+        with core.lock:
+            reason = core.redeem(payload, value, time() + core.clock_offset) if payload else core.refuse("invalid")
+        if link and not reason and core.token_room % TOKEN_REWARDS_PER_SYNC == 0:
             link.hurry()
 
     def flush(self, timeout: float | None = 30.0) -> None:
@@ -187,35 +169,35 @@ class Agent:
         self._warn_of_misuse()
 
     def status(self) -> AgentStatus:
-        link, core = self._link if self._closed else self._linked(), self._core
-        with self._lock:
-            core.collect(time() + self._clock_offset)
+        link, core, model = self._link if self._closed else self._linked(), self._core, self._core.model
+        with core.lock:
+            core.collect(time() + core.clock_offset)
             if not link:
-                self._only_successes = core.learner.only_successes()
-            learner, heard_at, problem = core.learner, link and link.heard_at, link and link.problem
+                core.only_successes = model.only_successes()
+            heard_at, problem = link and link.heard_at, link and link.problem
             return AgentStatus(
                 connected=bool(heard_at and not problem and not self._closed),
                 stale_s=monotonic() - heard_at if heard_at else math.inf,
-                unsent=core.outbox.unsent_rewards() if core.outbox else 0,
-                arms=learner.arms,
-                winner=None if learner.winner is None else learner.definition.arms[learner.winner],
+                unsent=link.sync.unsent_rewards() if link else 0,
+                arms=model.arms,
+                winner=None if model.winner is None else model.definition.arms[model.winner],
                 refused=dict(core.refused),
-                problem=str(problem) if problem else ONLY_SUCCESSES if self._only_successes else None,
+                problem=str(problem) if problem else ONLY_SUCCESSES if core.only_successes else None,
             )
 
     def close(self, timeout: float = CLOSING_FLUSH_S) -> None:
         """Flush and disconnect, as also happens at a normal exit. Warns if rewards could not be sent in time."""
         if self._closed:
             return
-        with self._lock:
+        with self._core.lock:
             self._closed = True
-            self._issuer = self._issuer.successor()
+            self._core.renew_issuer()
         if link := self._link:
             try:
                 link.flush(timeout)
             except BrigandError as error:
                 if unsent := self.status().unsent:
-                    warnings.warn(f"{self._name}: {unsent} rewards were not sent: {error}", stacklevel=2)
+                    warnings.warn(f"{self._core.name}: {unsent} rewards were not sent: {error}", stacklevel=2)
             link.close()
             self._at_exit.cancel()
         self._core.expires = 0
@@ -230,50 +212,35 @@ class Agent:
     def __reduce__(self) -> tuple[Any, ...]:
         raise InputError("an Agent cannot be pickled; make one in each process, or let a forked process inherit it")
 
-    def _linked(self) -> SyncThread | None:
+    def _linked(self) -> Link | None:
         """The link, started on first use in each process."""
         if self._closed:
-            raise InputError(f"the Agent for {self._name} is closed")
+            raise InputError(f"the Agent for {self._core.name} is closed")
         if self._link is None and self._server is not None:
-            with self._lock:
+            with self._core.lock:
                 if self._link is None:
-                    request = RegisterRequest(seed=self._seed_definition, label=f"{socket.gethostname()}:{os.getpid()}")
-                    request.token_key = self._own_key
-                    self._link = SyncThread(self._server, request, self._core, self._lock, self._take_view)
+                    self._register.label = f"{socket.gethostname()}:{os.getpid()}"
+                    self._register.create &= not self._core.issuer.uid
+                    self._link = Link(self._server, self._core, self._register)
                     self._at_exit = forks.at_exit(self.close)
         return self._link
 
-    def _take_view(self, view: View) -> None:
-        # Small differences are the network's delay, not the clocks'.
-        if abs(view.now - time() - self._clock_offset) > 1:
-            self._clock_offset, self._core.expires = view.now - time(), 0
-        self._token_keys[:] = dict.fromkeys([*view.token_keys, *view.terms.token_keys, *self._token_keys])
-        if view.HasField("terms") and self._core.learner.definition.uid not in (0, view.terms.definition.uid):
-            # The experiment has been deleted and created again, and decisions still open belong to the old one.
-            self._issuer = self._issuer.successor()
-        self._only_successes = view.only_successes
-        self._core.take_view(view, time() + self._clock_offset)
-        self._follow_terms()
-
     def _before_fork(self) -> None:
-        self._lock.acquire()
-        if self._link:
-            self._link.hold_calls()
+        self._core.lock.acquire()
 
     def _after_fork(self, *, in_child: bool) -> None:
         # Decisions still open are now in two processes, so their rewards must go the way of tokens.
-        self._issuer = self._issuer.successor()
+        self._core.issuer.forked = True
+        self._core.renew_issuer()
         if in_child:
-            self._begin(self._core.forked(np.random.default_rng()))
-            return
-        if self._link:
-            self._link.allow_calls()
-        self._lock.release()
+            self._core.restart(np.random.default_rng())
+            self._link = None
+        self._core.lock.release()
 
     def _warn_of_misuse(self) -> None:
-        if self._only_successes and not self._warned:
+        if self._core.only_successes and not self._warned:
             self._warned = True
-            warnings.warn(f"{self._name}: {ONLY_SUCCESSES}", stacklevel=3)
+            warnings.warn(f"{self._core.name}: {ONLY_SUCCESSES}", stacklevel=3)
 
 
 def _names(arms: Iterable[str] | None) -> list[str]:

@@ -1,47 +1,100 @@
-"""Decisions drawn ahead. Between refreshes Thompson sampling has fixed chances, so `choose` only takes a card."""
+"""Decisions drawn ahead. Between refreshes Thompson sampling has fixed probabilities, so `choose` only takes one."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from operator import length_hint
+from typing import Any
 
 import numpy as np
 
-from brigand.common.live.timeline import TICK_S
+from brigand.common.live.observations import NO_DECISIONS, NO_REWARDS, Decisions, Observations, Policy, Rewards
+from brigand.common.live.tokens import split_rows
 from brigand.common.stats.evidence import Array
 
-# A cell is a tick and an arm's slot in one float, so that recording a reward is appending two floats to a list.
-SLOTS_PER_TICK = 2**24
+# How a decision was drawn: these fields, then its policy's conditions. It is all that a reward needs besides times.
+DRAW = np.dtype([("slot", "<i8"), ("arm", "<u8"), ("probability", "<f8")])
 
-# An arm's name, its chance and its cell.
-PresampledDecision = tuple[str, float, float]
+# The arm, its probability and its draw.
+PresampledDecision = tuple[Any, float, bytes]
+NONE_LEFT: Iterator[PresampledDecision] = iter(())
 
 
 class DecisionBatch:
-    """Any thread may take from `cards` without a lock, since `next` on a list's iterator is atomic."""
+    """Any thread may take from `decisions` without a lock, since `next` on a list's iterator is atomic."""
 
-    def __init__(
-        self, names: Array, slots: Array, shares: Array, size: int, now: float, rng: np.random.Generator
-    ) -> None:
-        self.slots, self.shares, self.size = slots, shares, size
-        self.tick = int(now // TICK_S)
-        counts = rng.multinomial(size, shares)
+    def __init__(self, policy: Policy, arms: Array, keys: Array, size: int, rng: np.random.Generator) -> None:
+        """`arms` and `keys` are by slot."""
+        self.policy, self.size = policy, size
+        counts = rng.multinomial(size, policy.probabilities)
         drawn = np.flatnonzero(counts)
-        self._drawn_slots = slots[drawn]
-        cells = self._drawn_slots + float(self.tick * SLOTS_PER_TICK)
-        faces = zip(names[self._drawn_slots].tolist(), shares[drawn].tolist(), cells.tolist(), strict=True)
+        slots, probabilities = policy.slots[drawn], policy.probabilities[drawn]
+        self._draws = table = np.empty(len(drawn), DRAW)
+        table["slot"], table["arm"], table["probability"] = slots, keys[slots], probabilities
+        draws = [draw + policy.conditions for draw in table.view(f"V{DRAW.itemsize}").tolist()]
+        distinct = np.fromiter(zip(arms[slots].tolist(), probabilities.tolist(), draws, strict=True), object)
         self._order = np.arange(len(drawn)).repeat(counts[drawn])
         rng.shuffle(self._order)
-        self.cards: Iterator[PresampledDecision] = iter(np.fromiter(faces, object, len(drawn))[self._order].tolist())
+        self.decisions: Iterator[PresampledDecision] = iter(distinct[self._order].tolist())
         self._counted = 0
-
-    def newly_taken(self) -> Array:
-        """The slots of the cards taken since this was last asked."""
-        counted, self._counted = self._counted, len(self._order) - length_hint(self.cards)
-        return np.asarray(self._drawn_slots[self._order[counted : self._counted]])
-
-    def close(self) -> None:
-        """Withdraw the rest in one atomic step, so that no thread takes a card that goes uncounted."""
-        self._order = self._order[: len(self._order) - len(list(self.cards))]
 
     @property
     def taken(self) -> int:
-        return len(self._order) - length_hint(self.cards)
+        return len(self._order) - length_hint(self.decisions)
+
+    def newly_taken(self, decided: float, conditions: dict[bytes, int]) -> Decisions | None:
+        """Those taken since this was last asked."""
+        counted, self._counted = self._counted, self.taken
+        if counted == self._counted:
+            return None
+        counts = np.bincount(self._order[counted : self._counted])
+        arms = np.flatnonzero(counts)
+        draws, number = self._draws[arms], conditions.setdefault(self.policy.conditions, len(conditions))
+        times, numbers = np.full(len(arms), decided), np.full(len(arms), number)
+        return Decisions(times, draws["slot"], draws["probability"], numbers, counts[arms])
+
+    def close(self) -> None:
+        """Withdraw the rest in one atomic step, so that no thread takes a decision that goes uncounted."""
+        self._order = self._order[: len(self._order) - len(list(self.decisions))]
+
+
+class DecisionPool:
+    """The batches in use, each under the key of its `among` and context, and the rewards for their decisions.
+
+    Invariant: `collect` reports each decision that was taken, and each reward, exactly once.
+    Only `plain`, `by_key` and `rewards` may be touched without the caller's lock.
+    """
+
+    def __init__(self) -> None:
+        self.plain = NONE_LEFT
+        self.by_key: dict[Hashable, Iterator[PresampledDecision]] = {}
+        # A draw, the time of its decision and the reward, and so on.
+        self.rewards: list[Any] = []
+        self.batches: dict[Hashable, DecisionBatch] = {}
+        self.closed: list[DecisionBatch] = []
+
+    def open(self, key: Hashable, batch: DecisionBatch) -> None:
+        self.batches[key] = batch
+        if key is None:
+            self.plain = batch.decisions
+        else:
+            self.by_key[key] = batch.decisions
+
+    def close(self, key: Hashable) -> DecisionBatch:
+        batch = self.batches.pop(key)
+        self.by_key.pop(key, None)
+        batch.close()
+        self.closed.append(batch)
+        return batch
+
+    def collect(self, decided: float, now: float) -> Observations | None:
+        """What has happened since this was last asked. The decisions are dated `decided`."""
+        conditions: dict[bytes, int] = {}
+        batches, self.closed = [*self.closed, *self.batches.values()], []
+        parts = [taken for batch in batches if (taken := batch.newly_taken(decided, conditions))]
+        decisions = Decisions(*map(np.concatenate, zip(*parts, strict=True))) if parts else NO_DECISIONS
+        rewards = NO_REWARDS
+        if taken_rewards := self.rewards[:]:
+            del self.rewards[: len(taken_rewards)]  # Other threads may be appending.
+            draws, numbers = split_rows(taken_rewards[::3], DRAW, conditions)
+            times, values = (np.fromiter(taken_rewards[start::3], float, len(draws)) for start in (1, 2))
+            rewards = Rewards(times, draws["slot"], draws["probability"], numbers, np.full(len(draws), now), values)
+        return Observations(decisions, rewards, list(conditions)) if conditions else None

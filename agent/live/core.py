@@ -1,197 +1,152 @@
-"""A live agent's state machine: decks to draw from, rewards on their way to the learner, and an outbox.
+"""A live agent's deciding and learning. A state machine with no socket, thread or clock; the caller holds `lock`.
 
-No socket, thread or clock. Only `cards`, `cards_among` and `rewards` may be touched without the caller's lock.
+Invariant: each decision and reward is in exactly one of the pool, `unsent`, `token_rewards`, and what `SyncState` has
+taken from those two. With no server, it goes from the pool to the model alone.
 """
 
-from collections import Counter
-from collections.abc import Iterator
+import threading
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable
 
 import numpy as np
 
-from brigand.agent.live.batches import SLOTS_PER_TICK, DecisionBatch, PresampledDecision
-from brigand.agent.live.learner import Learner
-from brigand.agent.live.outbox import MOST_QUEUED_CLAIMS, Outbox
+from brigand.agent.live.batches import DecisionBatch, DecisionPool
+from brigand.agent.live.decision import Issuer
 from brigand.common.errors import UnavailableError
 from brigand.common.live.deduplication import RewardDeduplicator
-from brigand.common.live.timeline import TICK_S, Tally
-from brigand.common.live.tokens import TokenPayload
-from brigand.common.stats.evidence import Array, Evidence
-from brigand.common.stats.packing import unpack_evidence
-from brigand.proto.live_pb2 import Delta, View
+from brigand.common.live.model import LiveModel
+from brigand.common.live.observations import Policy
+from brigand.common.live.tally import Tally
+from brigand.common.live.tokens import HEADER, OUTCOME, KeyRing, TokenPayload, observed
+from brigand.proto.live_pb2 import Terms
 
-# The chances are worked out again after this share more decisions, but not more often than once per so many arms.
-REFRESH_GROWTH = 0.1
-ARMS_PER_DECISION = 8
-# Large enough that fewer than one `choose` in a thousand has to draw a deck.
-USUAL_DECK, LARGEST_DECK = 2_048, 32_768
-FIRST_AMONG_DECK = 16
-MOST_AMONG_DECKS = 1_024
-MOST_BUFFERED = 100_000
-
-Among = tuple[str, ...] | None
-NO_CARDS: Iterator[PresampledDecision] = iter(())
+# A plain batch is large enough that fewer than one `choose` in a thousand has to draw one. Each is four times the last.
+PLAIN_BATCH, FIRST_KEYED_BATCH, LARGEST_BATCH = 2_048, 16, 32_768
+MAX_BATCHES = 1_024
+MAX_UNCOLLECTED = 100_000
+MAX_TOKEN_REWARDS = 100_000
 
 
 class AgentCore:
-    def __init__(self, learner: Learner, rng: np.random.Generator, *, connected: bool) -> None:
-        self.learner, self._rng = learner, rng
+    def __init__(self, terms: Terms, rng: np.random.Generator, *, has_server: bool) -> None:
+        self.name, self.has_server, self.lock = terms.definition.name, has_server, threading.RLock()
+        self.model, self.key_ring = LiveModel(terms.definition), KeyRing(terms.token_keys)
+        self.deduplicator = RewardDeduplicator(terms.definition.settings.reward_window)
+        # The server's clock less this machine's.
+        self.clock_offset = 0.0
+        self.only_successes = False
+        self.restart(rng)
+        self.adopt(terms)
+
+    def restart(self, rng: np.random.Generator) -> None:
+        """Take up an identity of its own, as a forked child must: all that was learned, and nothing to send."""
+        self._rng, self.pool = rng, DecisionPool()
+        self.renew_issuer()
+        # The pool's batches may be used until `expires`, or until `_until_review` more decisions have been taken.
+        self.expires = self._reviewed_at = 0.0
+        self._until_review = 0
         self.refused: Counter[str] = Counter()
-        self.outbox = Outbox(self.refused) if connected else None
-        self.cards = NO_CARDS
-        self.cards_among: dict[Among, Iterator[PresampledDecision]] = {}
-        # The decks may be used until then, which is the end of their tick.
-        self.expires = 0.0
-        # A cell, then a reward, and so on.
-        self.rewards: list[float] = []
-        # The same for rewards by token, which are learned from here but sent singly.
-        self._claimed: list[float] = []
-        self._book = RewardDeduplicator(learner.definition.settings.reward_window)
-        self._decks: dict[Among, DecisionBatch] = {}
-        self._closed: list[DecisionBatch] = []
-        self._until_refresh = 0
-        self._revisions = Delta()
+        self.unsent = Tally.EMPTY
+        # Rewards by token travel singly, since only the server can tell which came first. By experiment, as rows.
+        self.token_rewards: defaultdict[str, list[bytes]] = defaultdict(list)
+        self.token_room = MAX_TOKEN_REWARDS
+        # Those of them that the model is yet to learn from, and the sum of those that it has.
+        self._unlearned: list[bytes] = []
+        self.learned_by_token = Tally.EMPTY
 
-    def forked(self, rng: np.random.Generator) -> "AgentCore":
-        """For a child process: all that was learned, and nothing that the parent will send."""
-        child = AgentCore(self.learner, rng, connected=self.outbox is not None)
-        child._book = self._book
-        return child
+    def renew_issuer(self) -> None:
+        """From now on, the decisions that are open can be rewarded only by their tokens."""
+        self.issuer = Issuer(self.name, self.model.definition.uid, self.key_ring, self.lock)
 
-    def refill(self, among: Among, now: float) -> bool:
-        """Make sure that there is a card to take. True if the chances were worked out again for it."""
-        if not len(self.learner.names):
+    def adopt(self, terms: Terms) -> None:
+        """Follow these arms and settings. All that came before must have been collected."""
+        definition = terms.definition
+        if self.issuer.uid not in (0, definition.uid):
+            # The experiment has been deleted and created again, and what is open or unsent belongs to the old one.
+            self.unsent = self.learned_by_token = Tally.EMPTY
+            self.renew_issuer()
+        self.issuer.uid, self.expires = definition.uid, 0
+        self.model.adopt(definition, terms.retired, terms.winner if terms.HasField("winner") else None)
+        self.low, self.high = self.model.reward_model.low, self.model.reward_model.high
+        self.window = definition.settings.reward_window
+
+    def refill(self, key: Hashable, among: Iterable[str] | None, now: float) -> bool:
+        """Make sure that the pool has a decision under this key. True if the policies were worked out again for it."""
+        if not len(self.model.names):
             raise UnavailableError("the server has not been reached yet, so no arms are known; give the Agent arms=")
-        spent = self._decks.get(among)
-        if spent and spent.taken < spent.size and now < self.expires:
+        pool, last = self.pool, self.pool.batches.get(key)
+        if last and last.taken < last.size and now < self.expires:
             return False
-        if spent:
-            self._close(among)
-        elif len(self._decks) >= MOST_AMONG_DECKS:
-            self._close(next(iter(self._decks)))
-        due = now >= self.expires or self._until_refresh <= 0
-        if due:
-            self._withdraw(now)
-        slots, shares = (spent.slots, spent.shares) if spent and not due else self.learner.shares(among)
-        self._deal(among, slots, shares, 4 * spent.size if spent else 0, now)
-        return due
+        if last or len(pool.batches) >= MAX_BATCHES:
+            self._close(key if last else next(iter(pool.batches)))
+        outdated = (now >= self.expires or self._until_review <= 0) and self._review(now)
+        if len(pool.closed) >= MAX_BATCHES or len(pool.rewards) >= MAX_UNCOLLECTED:
+            self.collect(now)
+        self._open(
+            key, last.policy if last and not outdated else self.model.policy(among), 4 * last.size if last else 0
+        )
+        return outdated
 
-    def _deal(self, among: Among, slots: Array, shares: Array, wanted: int, now: float) -> None:
-        wanted = max(wanted, USUAL_DECK if among is None else FIRST_AMONG_DECK)
-        size = max(min(wanted, self._until_refresh, LARGEST_DECK), 1)
-        deck = self._decks[among] = DecisionBatch(self.learner.names, slots, shares, size, now, self._rng)
-        if among is None:
-            self.cards = deck.cards
-        else:
-            self.cards_among[among] = deck.cards
+    def _open(self, key: Hashable, policy: Policy, wanted: int) -> None:
+        wanted = max(wanted, PLAIN_BATCH if key is None else FIRST_KEYED_BATCH)
+        size = max(min(wanted, self._until_review, LARGEST_BATCH), 1)
+        self.pool.open(key, DecisionBatch(policy, self.model.names, self.model.keys, size, self._rng))
 
-    def _close(self, among: Among) -> None:
-        deck = self._decks.pop(among)
-        self.cards_among.pop(among, None)
-        deck.close()
-        self._until_refresh -= deck.taken
-        self._closed.append(deck)
-        if len(self._closed) >= MOST_AMONG_DECKS or len(self.rewards) >= MOST_BUFFERED:
-            self.collect((deck.tick + 1) * TICK_S - 1)
+    def _close(self, key: Hashable) -> None:
+        self._until_review -= self.pool.close(key).taken
 
-    def _withdraw(self, now: float) -> None:
-        """Take all decks out of play, and learn all there is, so that the next have fresh chances."""
-        for among in list(self._decks):
-            self._close(among)
+    def _review(self, now: float) -> bool:
+        """Learn all there is. If that outdates the policies, withdraw their batches and return True."""
         self.collect(now)
-        if now >= self.expires:
-            self._book.expire(now)
-        self.expires = (now // TICK_S + 1) * TICK_S
-        learner = self.learner
-        self._until_refresh = int(max(REFRESH_GROWTH * learner.seen, len(learner.names) / ARMS_PER_DECISION, 1))
+        if outdated := self.model.refresh(now):
+            for key in list(self.pool.batches):
+                self._close(key)
+        self.deduplicator.expire(now)
+        self._reviewed_at, self._until_review = now, self.model.review_decisions
+        self.expires = now + self.model.review_s
+        return outdated
+
+    def review_ahead(self, now: float) -> None:
+        """Review, and draw the next plain batch, so that no `choose` has to."""
+        last = self.pool.batches.get(None)
+        if self._review(now) and last:
+            self._open(None, self.model.policy(None), 2 * last.taken)
 
     def collect(self, now: float) -> None:
-        """Move the decisions and rewards made so far to the learner and the outbox."""
-        arms = len(self.learner.names)
-        tallies = _tallies(self.rewards, arms)
-        for deck in (*self._closed, *self._decks.values()):
-            if len(taken := deck.newly_taken()):
-                tally = tallies.get(deck.tick) or tallies.setdefault(deck.tick, Tally.empty(arms))
-                tally.decisions += np.bincount(taken, minlength=arms)
-        self._closed = []
-        for tick, tally in tallies.items():
-            self.learner.add(tick, tally, now)
-            if self.outbox:
-                self.outbox.add(tick, tally)
-        for tick, tally in _tallies(self._claimed, arms).items():
-            self.learner.add(tick, tally, now)
+        """Move the decisions and rewards made so far to the model."""
+        if observations := self.pool.collect(self._reviewed_at, now):
+            self.model.add(tally := self.model.tally(observations), now)
+            if self.has_server:
+                self.unsent += tally
+        if self._unlearned:
+            rows, self._unlearned = self._unlearned, []
+            self.model.add(tally := self.model.tally(observed(rows, self.model.slot_of_key)), now)
+            if self.has_server:
+                self.learned_by_token += tally
 
-    def claim(self, ticket: TokenPayload, reward: float, now: float) -> None:
-        """Reward a decision that other processes may know of too."""
-        definition = self.learner.definition
-        if ticket.spent:
+    def redeem(self, payload: TokenPayload, value: float, now: float) -> str | None:
+        """Reward a decision that other processes may know of too. Returns the reason, if it is refused."""
+        experiment, fields, conditions = payload
+        _, spent, uid, issuer, serial, arm, decided = HEADER.unpack_from(fields)
+        row = fields + OUTCOME.pack(now, value) + conditions
+        if spent:
             return self.refuse("duplicate")
-        if ticket.experiment == definition.name:
-            if refusal := self._book.refusal(ticket.issuer, ticket.serial, ticket.decided, now, now):
-                return self.refuse(refusal)
-            self._learn_from(ticket, reward)
-            if len(self._claimed) >= MOST_BUFFERED:
-                self.collect(now)
-        elif self.outbox is None:
+        if experiment == self.name:
+            if reason := self.deduplicator.refusal(issuer, serial, decided, now, now):
+                return self.refuse(reason)
+            if arm in self.model.slot_of_key and uid in (0, self.issuer.uid):
+                self._unlearned.append(row)
+                if len(self._unlearned) >= MAX_UNCOLLECTED:
+                    self.collect(now)
+        elif not self.has_server:
             return self.refuse("invalid")
-        if self.outbox and len(self.outbox.claims) >= MOST_QUEUED_CLAIMS:
-            self.refuse("dropped")
-        elif self.outbox:
-            self.outbox.claims.append((ticket, now, reward))
+        if self.has_server:
+            if self.token_room <= 0:
+                return self.refuse("dropped")
+            self.token_room -= 1
+            self.token_rewards[experiment].append(row)
         return None
 
-    def _learn_from(self, ticket: TokenPayload, reward: float) -> None:
-        slot = self.learner.slot_of_key.get(ticket.arm)
-        if slot is not None and ticket.uid in (0, self.learner.definition.uid):
-            self._claimed += (ticket.decided // TICK_S * SLOTS_PER_TICK + slot, reward)
-
-    def refuse(self, reason: str, count: int = 1) -> None:
-        if count:
-            self.refused[reason] += count
-
-    def next_delta(self, now: float) -> Delta:
-        assert self.outbox
-        self.collect(now)
-        delta = self.outbox.next_delta(self.learner.keys, self.learner.listed)
-        delta.MergeFrom(self._revisions)
-        return delta
-
-    def take_view(self, view: View, now: float) -> None:
-        """Follow the server, which has everything but what is behind the delta in flight, and the claims."""
-        assert self.outbox
-        self._revisions = Delta(terms_revision=view.terms_revision, evidence_revision=view.evidence_revision)
-        if not view.HasField("terms") and not view.evidence:
-            return
-        self.collect(now)
-        if view.HasField("terms"):
-            self.learner.adopt(view.terms)
-        if view.evidence:
-            self.learner.take_view(unpack_evidence(view.evidence), now)
-            self._book = RewardDeduplicator(self.learner.definition.settings.reward_window)
-            for tick, tally in self.outbox.tallies.items():
-                self.learner.add(tick, tally, now)
-            # Under a window those decisions count as 0, so without their clicks the busiest arm would look the worst.
-            for ticket, _, reward in self.outbox.claims:
-                if ticket.experiment == self.learner.definition.name:
-                    self._learn_from(ticket, reward)
-            self.collect(now)
-        # The old deck stays in play while the new chances are worked out, so that no `choose` waits for them.
-        in_play = self._decks.get(None)
-        fresh = self.learner.shares(None) if in_play else None
-        self._withdraw(now)
-        if in_play and fresh:
-            self._deal(None, *fresh, 2 * in_play.taken, now)
-
-
-def _tallies(buffer: list[float], arms: int) -> dict[int, Tally]:
-    """Empty a buffer, to which other threads may be appending, into a tally for each tick."""
-    if not buffer:
-        return {}
-    taken = buffer[:]
-    del buffer[: len(taken)]
-    cells, rewards = np.fromiter(taken, float, len(taken)).reshape(-1, 2).T
-    ticks, slots = np.divmod(cells.astype(np.int64), SLOTS_PER_TICK)
-    tallies = {}
-    for tick in {int(ticks[0])} if ticks.min() == ticks.max() else set(ticks.tolist()):
-        chosen = ticks == tick
-        tallies[tick] = Tally(np.zeros(arms), Evidence.of_rewards(slots[chosen], rewards[chosen], arms))
-    return tallies
+    def refuse(self, reason: str) -> str:
+        self.refused[reason] += 1
+        return reason

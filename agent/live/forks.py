@@ -8,6 +8,8 @@ from functools import partial
 from multiprocessing.util import Finalize, is_exiting
 from typing import Protocol
 
+from brigand.agent.live.sync_thread import SyncThread
+
 
 class Forkable(Protocol):
     def _before_fork(self) -> None: ...
@@ -56,9 +58,11 @@ def _before() -> None:
     _told[:] = _watching
     for watcher in _told:
         watcher._before_fork()
+    SyncThread.before_fork()
 
 
 def _after(*, in_child: bool) -> None:
+    SyncThread.after_fork(in_child=in_child)
     while _told:
         _told.pop()._after_fork(in_child=in_child)
     _forking.release()

@@ -1,83 +1,82 @@
-"""What a live agent has yet to get onto the server's disk, in bounded memory."""
+"""Delivery to the server, once, of what a live agent has seen. A state machine with no socket, thread or clock.
 
-from collections import Counter, deque
-from itertools import islice
+Call `update`, send what it gives, and pass the answer to `acknowledge`; or, if none comes, call `update` again.
 
-import numpy as np
+Invariants:
+1. Only the first delta is ever sent, and it keeps its number and content until it is answered. The server counts a
+   number once under each registration, so repeating it is harmless.
+2. A delta that may have been counted under one registration is never sent under another: it is dropped, and counted as
+   dropped. It may have been unless its only attempt was answered.
+3. A token reward stays until it is answered. The server counts one reward for each decision, so it may be repeated.
+"""
 
-from brigand.common.live.timeline import RECENT_BUCKETS, Tally
-from brigand.common.live.tokens import TokenPayload
-from brigand.common.stats.evidence import Array
-from brigand.proto.live_pb2 import Claims, Delta
+from collections import Counter
 
-MOST_QUEUED_CLAIMS = 100_000
-CLAIMS_PER_CALL = 10_000
+from brigand.common.errors import BrigandError, InputError, NotFoundError, StaleError
+from brigand.common.rpc.status import error_for
+from brigand.proto.live_pb2 import Answer, Update
+from brigand.proto.stored_live_pb2 import OutboxState
+
+TOKEN_BYTES_PER_UPDATE = 2**20
 
 
 class Outbox:
-    """One numbered delta is in flight, unchanged until it is acknowledged. Newer evidence merges behind it."""
+    """`refused` counts, by reason, the rewards that it has to give up."""
 
-    def __init__(self, refused: Counter[str]) -> None:
-        self.in_flight: Delta | None = None
-        self._number = 0
-        self._tallies: dict[int, Tally] = {}
-        # All rewards that changed nothing, by reason, and how many of them the server has been told of.
-        self._refused, self._told = refused, Counter[str]()
-        # Rewards by token, each with its time. They travel singly, since only the server can tell which came first.
-        self.claims: deque[tuple[TokenPayload, float, float]] = deque()
+    def __init__(self, state: OutboxState, refused: Counter[str]) -> None:
+        self.state, self._refused = state, refused
 
     @property
-    def tallies(self) -> dict[int, Tally]:
-        """Those behind the delta in flight, by tick."""
-        return self._tallies
+    def registered(self) -> bool:
+        return self.state.HasField("registration")
 
-    def add(self, tick: int, tally: Tally) -> None:
-        earlier = self._tallies.get(tick)
-        self._tallies[tick] = earlier.padded(len(tally.decisions)) + tally if earlier else tally
-        if len(self._tallies) > RECENT_BUCKETS + 1:
-            oldest, next_oldest = sorted(self._tallies)[:2]
-            self.add(next_oldest, self._tallies.pop(oldest).padded(len(tally.decisions)))
+    @property
+    def empty(self) -> bool:
+        return not (self.state.deltas or self.state.token_rewards)
 
-    def discard(self) -> None:
-        """Forget the evidence, since the experiment that it was for is gone."""
-        self.in_flight, self._tallies = None, {}
+    def rewards(self) -> int:
+        by_token = sum(len(group.rows) for group in self.state.token_rewards)
+        return by_token + sum(delta.rewards for delta in self.state.deltas)
 
-    def next_delta(self, keys: Array, listed: Array) -> Delta:
-        """The delta in flight, else a new one. Evidence about arms that the server has not `listed` is dropped."""
-        if self.in_flight is not None:
-            return self.in_flight
-        delta = Delta()
-        for tick, tally in self._tallies.items():
-            counts = np.maximum(tally.decisions, tally.rewards.pulls)
-            known = listed[: len(counts)]
-            if dropped := int(tally.rewards.pulls[~known].sum()):
-                self._refused["dropped"] += dropped
-            arms = np.flatnonzero(known & (counts > 0))
-            delta.buckets.add(tick=tick, arms=keys[arms].tobytes(), table=tally[arms].packed())
-        delta.refused.update(self._refused - self._told)
-        self._tallies, self._told = {}, self._refused.copy()
-        if delta.buckets or delta.refused:
-            delta.number = self._number = self._number + 1
-            self.in_flight = delta
-        return delta
+    def add_delta(self, tally: bytes, rewards: int, refused: Counter[str]) -> None:
+        self.state.last_number += 1
+        self.state.deltas.add(number=self.state.last_number, tally=tally, rewards=rewards, refused=refused)
 
-    def rewards_in_flight(self) -> int:
-        buckets = self.in_flight.buckets if self.in_flight else []
-        return int(sum(np.frombuffer(bucket.table).reshape(4, -1)[1].sum() for bucket in buckets))
+    def update(self) -> Update:
+        state = self.state
+        update = Update(registration=state.registration) if self.registered else Update(register=state.register)
+        if self.registered and state.deltas:
+            update.delta.CopyFrom(state.deltas[0])
+            state.attempts += 1
+        room = TOKEN_BYTES_PER_UPDATE
+        for group in state.token_rewards:
+            update.token_rewards.append(group)
+            if (room := room - group.ByteSize()) <= 0:
+                break
+        return update
 
-    def unsent_rewards(self) -> int:
-        waiting = sum(tally.rewards.pulls.sum() for tally in self._tallies.values())
-        return self.rewards_in_flight() + int(waiting) + len(self.claims)
+    def acknowledge(self, update: Update, answer: Answer) -> BrigandError | None:
+        """Take the answer to the latest update. Returns its error, unless registering again is the cure."""
+        state, error = self.state, error_for(answer.status, answer.error) if answer.status else None
+        del state.token_rewards[: len(update.token_rewards)]
+        self._refused += Counter(invalid=answer.undeliverable)
+        if answer.HasField("registration"):
+            if state.experiment not in (0, answer.registration.experiment):
+                del state.deltas[:]  # The experiment that they were about is gone.
+            state.registration.CopyFrom(answer.registration)
+            # An experiment that is deleted must not come back by being seeded again.
+            state.experiment, state.register.create = answer.registration.experiment, False
+        elif self.registered and isinstance(error, StaleError | NotFoundError):
+            if state.attempts > 1:
+                self._remove_delta(counted=False)
+            state.attempts = 0
+            state.ClearField("registration")
+            return None
+        elif update.HasField("delta") and (error is None or isinstance(error, InputError)):
+            self._remove_delta(counted=error is None)
+        return error
 
-    def oldest_claims(self, most: int) -> list[tuple[TokenPayload, float, float]]:
-        return list(islice(self.claims, min(most, CLAIMS_PER_CALL)))
-
-
-def by_experiment(claims: list[tuple[TokenPayload, float, float]]) -> list[Claims]:
-    calls: dict[str, Claims] = {}
-    for (experiment, _, uid, issuer, serial, arm, decided), rewarded, reward in claims:
-        call = calls.get(experiment) or calls.setdefault(experiment, Claims(experiment=experiment))
-        call.claims.add(
-            uid=uid, issuer=issuer, serial=serial, arm=arm, decided=decided, rewarded=rewarded, reward=reward
-        )
-    return list(calls.values())
+    def _remove_delta(self, *, counted: bool) -> None:
+        delta, self.state.attempts = self.state.deltas.pop(0), 0
+        if not counted:
+            self._refused += Counter(dropped=delta.rewards)

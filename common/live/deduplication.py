@@ -7,6 +7,7 @@ PAGE_BITS = 4096
 TOKEN_LIFETIME_S = 7 * 86_400
 # How long after its token expired a reward made in time may still reach the server, as after an outage.
 DELIVERY_GRACE_S = 86_400
+SWEEP_EVERY_S = 600
 
 PageKey = tuple[int, int]
 
@@ -21,6 +22,7 @@ class RewardDeduplicator:
     def __init__(self, window: float) -> None:
         self.lifetime = window or TOKEN_LIFETIME_S
         self.pages: dict[PageKey, Page] = {}
+        self._swept_at = 0.0
 
     def refusal(self, issuer: int, serial: int, decided: float, rewarded: float, now: float) -> str:
         """Why this reward does not count; or nothing, and then it is the only one for its decision that will."""
@@ -37,7 +39,9 @@ class RewardDeduplicator:
 
     def expire(self, now: float) -> list[PageKey]:
         """Forget the pages that no reward can count against any more, and return them."""
-        horizon = now - self.lifetime - DELIVERY_GRACE_S
+        if abs(now - self._swept_at) < SWEEP_EVERY_S:
+            return []
+        self._swept_at, horizon = now, now - self.lifetime - DELIVERY_GRACE_S
         old = [key for key, page in self.pages.items() if page.latest_decision < horizon]
         for key in old:
             del self.pages[key]

@@ -1,48 +1,116 @@
-"""Tokens: a decision written out, URL-safe and signed, so that any process can reward it later."""
+"""Tokens: a decision written out, URL-safe and signed, so that any process can reward it later.
 
-import base64
-import hashlib
+    token = base64url(header, experiment, NUL, tail), then a keyed BLAKE2s of that text, in hexadecimal
+    tail  = the probability; or, if there are conditions, the probability and the conditions, padded and encrypted
+
+Format 1 ends at the experiment's name. An arm's key is the 8-byte BLAKE2b hash of its name.
+"""
+
 import hmac
 import struct
-from collections.abc import Sequence
-from typing import NamedTuple
+from binascii import a2b_base64, b2a_base64
+from collections.abc import Iterable, Mapping, Sequence
+from hashlib import blake2s, shake_256
 
-_FIELDS = struct.Struct("<B?QQQQd")
-_FORMAT = 1
+import numpy as np
+
+from brigand.common.live.observations import Observations, Rewards
+from brigand.common.stats.evidence import Array
+
+FORMAT = 2
+MAX_TOKEN_CHARS = 4_000
+# The format; whether the decision was rewarded before its token was made; Definition.uid, or 0 if the deciding process
+# had not yet heard from the server; the issuer and the serial, which name the decision; the arm's key; the time.
+HEADER = struct.Struct("<B?QQQQd")
+PROBABILITY, OUTCOME = struct.Struct("<d"), struct.Struct("<dd")
+# A header, the probability, and an outcome: the reward's time and value.
+REWARD_FIELDS = struct.Struct(HEADER.format + "ddd")
+REWARD_ROW = np.dtype(
+    [("format", "u1"), ("spent", "?")]
+    + [(name, "<u8") for name in ("uid", "issuer", "serial", "arm")]
+    + [(name, "<f8") for name in ("decided", "probability", "rewarded", "value")]
+)
+# Conditions are padded to a multiple of this, so that a token's length says next to nothing about them.
+PADDING_BYTES = 32
+
 _SIGNATURE_CHARS = 24
-_LONGEST = 1_000
+_FORMAT_1_START = b"AQ"
+_TO_URL, _FROM_URL = bytes.maketrans(b"+/", b"-_"), bytes.maketrans(b"-_", b"+/")
+
+# The experiment's name, the header followed by the probability, and the conditions.
+TokenPayload = tuple[str, bytes, bytes]
 
 
-class TokenPayload(NamedTuple):
-    """What a token says. The fields are those of a Claim."""
+class TokenKey:
+    def __init__(self, secret: bytes) -> None:
+        self.secret = secret
+        # Each format is signed apart, so that a release refuses the formats that came after it.
+        self._format_1 = blake2s(key=secret, digest_size=_SIGNATURE_CHARS // 2)
+        self._format_2 = blake2s(key=secret, digest_size=_SIGNATURE_CHARS // 2, person=b"format 2")
 
-    experiment: str
-    spent: bool  # The decision had been rewarded before its token was made.
-    uid: int
-    issuer: int
-    serial: int
-    arm: int
-    decided: float
+    def write(self, experiment: bytes, header: bytes, tail: bytes) -> str:
+        """`tail` is the probability, followed by the conditions."""
+        if len(tail) > PROBABILITY.size:
+            tail = self._crypt(header, tail + b"\x80" + bytes(-(len(tail) + 1) % PADDING_BYTES))
+        text = b2a_base64(header + experiment + b"\0" + tail).translate(_TO_URL, b"=\n")
+        signature = self._format_2.copy()
+        signature.update(text)
+        return text.decode() + signature.hexdigest()
+
+    def read(self, token: str) -> TokenPayload | None:
+        """None unless this key signed the token, which is ASCII."""
+        text = token[:-_SIGNATURE_CHARS].encode()
+        signature = (self._format_1 if text[:2] == _FORMAT_1_START else self._format_2).copy()
+        signature.update(text)
+        if not hmac.compare_digest(signature.hexdigest(), token[-_SIGNATURE_CHARS:]):
+            return None
+        packed = a2b_base64(text.translate(_FROM_URL) + b"==")
+        header, (experiment, _, tail) = packed[: HEADER.size], packed[HEADER.size :].partition(b"\0")
+        if len(tail) <= PROBABILITY.size:
+            return experiment.decode(), header + (tail or PROBABILITY.pack(1)), b""
+        tail = self._crypt(header, tail).rstrip(b"\0")[:-1]
+        return experiment.decode(), header + tail[: PROBABILITY.size], tail[PROBABILITY.size :]
+
+    def _crypt(self, header: bytes, text: bytes) -> bytes:
+        """SHAKE as a stream cipher. The header is the nonce: no two decisions have the same."""
+        stream = shake_256(self.secret + header).digest(len(text))
+        return (int.from_bytes(text) ^ int.from_bytes(stream)).to_bytes(len(text))
 
 
-def _signature(body: bytes, key: bytes) -> bytes:
-    return hashlib.blake2s(body, key=key, digest_size=_SIGNATURE_CHARS // 2).hexdigest().encode()
+class KeyRing:
+    """`keys[0]` signs, and a token of any is good."""
 
+    def __init__(self, secrets: Iterable[bytes]) -> None:
+        self.replace(secrets)
 
-def write_token(ticket: TokenPayload, key: bytes) -> str:
-    body = base64.urlsafe_b64encode(_FIELDS.pack(_FORMAT, *ticket[1:]) + ticket.experiment.encode()).rstrip(b"=")
-    return (body + _signature(body, key)).decode()
+    def replace(self, secrets: Iterable[bytes]) -> None:
+        self.keys = [TokenKey(secret) for secret in dict.fromkeys(secrets) if secret]
 
-
-def read_token(token: object, keys: Sequence[bytes]) -> TokenPayload | None:
-    """None for anything but a token signed with one of these keys."""
-    if isinstance(token, str):
-        token = token.encode(errors="replace")
-    if not isinstance(token, bytes) or len(token) > _LONGEST:
+    def read(self, token: object) -> TokenPayload | None:
+        if isinstance(token, bytes):
+            token = token.decode("latin-1")
+        if isinstance(token, str) and len(token) <= MAX_TOKEN_CHARS and token.isascii():
+            for key in self.keys:
+                if payload := key.read(token):
+                    return payload
         return None
-    body, signature = token[:-_SIGNATURE_CHARS], token[-_SIGNATURE_CHARS:]
-    for key in keys:
-        if hmac.compare_digest(signature, _signature(body, key)):
-            packed = base64.urlsafe_b64decode(body + b"==")
-            return TokenPayload(packed[_FIELDS.size :].decode(), *_FIELDS.unpack_from(packed)[1:])
-    return None
+
+
+def split_rows(rows: Sequence[bytes], fields: np.dtype[np.void], conditions: dict[bytes, int]) -> tuple[Array, Array]:
+    """Rows of `fields` followed by conditions, as a table and each row's number in `conditions`, which is added to."""
+    joined, size = b"".join(rows), fields.itemsize
+    if len(joined) == size * len(rows):
+        return np.frombuffer(joined, fields), np.full(len(rows), conditions.setdefault(b"", len(conditions)))
+    distinct = {row: number for number, row in enumerate(dict.fromkeys(rows))}
+    which = np.fromiter(map(distinct.__getitem__, rows), np.int64, len(rows))
+    table = np.frombuffer(b"".join([row[:size] for row in distinct]), fields)
+    return table[which], np.array([conditions.setdefault(row[size:], len(conditions)) for row in distinct])[which]
+
+
+def observed(rows: Sequence[bytes], slot_of_key: Mapping[int, int]) -> Observations:
+    """Token rewards, as a model takes them. Their arms must be known."""
+    conditions: dict[bytes, int] = {}
+    table, numbers = split_rows(rows, REWARD_ROW, conditions)
+    slots = np.fromiter(map(slot_of_key.__getitem__, table["arm"].tolist()), np.int64, len(rows))
+    rewards = Rewards(table["decided"], slots, table["probability"], numbers, table["rewarded"], table["value"])
+    return Observations(rewards=rewards, conditions=list(conditions))

@@ -1,29 +1,32 @@
-"""The coordinator of live traffic: it counts each numbered delta and each token once, and shares what they show."""
+"""The coordinator of live traffic: it counts each numbered delta and each token once, and shares what they show.
+
+Invariant: the model holds, for each registration, just the deltas up to its `number`; and one reward for each bit that
+is set in the deduplicator. All three are stored in the same commit.
+"""
 
 import hashlib
-from collections import defaultdict
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from brigand.common.errors import ConflictError, InputError, StaleError
-from brigand.common.live.deduplication import PAGE_BITS, Page, RewardDeduplicator
-from brigand.common.live.timeline import TICK_S, Tally, Timeline, arm_keys
+from brigand.common.live.deduplication import PAGE_BITS, SWEEP_EVERY_S, Page, RewardDeduplicator
+from brigand.common.live.model import LiveModel
+from brigand.common.live.tokens import REWARD_FIELDS, observed
 from brigand.common.results import Result
 from brigand.common.spec.definition import check_arms, check_min_share
 from brigand.common.stats.evidence import Array, Evidence
-from brigand.common.stats.packing import checked_rows, pack_rows, unpack_evidence, unpack_rows
 from brigand.proto.control_pb2 import ArmsChange
 from brigand.proto.experiment_pb2 import Definition, Settings
-from brigand.proto.live_pb2 import Bucket, Claim, Delta, Terms, View
-from brigand.proto.stored_live_pb2 import ClaimPage, LiveAgent, LiveState
+from brigand.proto.live_pb2 import Delta, Revisions, Terms, View
+from brigand.proto.stored_live_pb2 import LiveAgent, LiveState, RewardedPage
 from brigand.server.coordinators.base import Coordinator, Records
 from brigand.server.coordinators.live_facts import CONNECTED_S, add_live_facts
 
 # A registration is forgotten after this long in silence, or when there are too many and it has been silent longest.
 SILENCE_S = 7 * 86_400
 MOST_REGISTRATIONS = 50_000
-SWEEP_EVERY_S = 600
 MOST_TOKEN_KEYS, LONGEST_TOKEN_KEY = 100, 32
 # Agents get a new view of the evidence once it has grown by this share, or the last view is this old.
 VIEW_GROWTH = 0.01
@@ -46,16 +49,12 @@ class LiveCoordinator(Coordinator):
         super().__init__(definition, records)
         self.live = LiveState.FromString(records.get("live", b""))
         self.agents: dict[int, LiveAgent] = {}
-        self._book = RewardDeduplicator(self.settings.reward_window)
-        self._timeline = Timeline(self.model, self.settings.reward_window, len(definition.arms))
+        self._deduplicator = RewardDeduplicator(self.settings.reward_window)
+        self.live_model = LiveModel(definition, records=records)
         for key, value in records.items():
             self._restore(key, value)
-        # Pooling many deltas at once costs little more than pooling one, so they wait here until they are needed.
-        self._unpooled: defaultdict[int, list[tuple[Array, Array]]] = defaultdict(list)
-        self._news = 0.0
-        self._swept_at = self._viewed_at = -np.inf
-        self._view_pulls = 0.0
-        self._view = View()
+        self._swept_at = self._viewed_at = -math.inf
+        self._server_keys: Sequence[bytes] = []
         self._restate()
         self.tick(now)
 
@@ -63,51 +62,30 @@ class LiveCoordinator(Coordinator):
         match key.split("/"):
             case "agent", agent:
                 self.agents[int(agent)] = LiveAgent.FromString(value)
-            case "bucket", bucket:
-                self._timeline.buckets[int(bucket)] = Tally.of_rows(unpack_rows(value, 4))
             case "claims", issuer, number:
-                page = ClaimPage.FromString(value)
-                self._book.pages[int(issuer), int(number)] = Page(bytearray(page.bits), page.latest_decision)
-            case ["past"]:
-                self._timeline.past = Tally.of_rows(unpack_rows(value, 4))
-            case ["archive"]:
-                self._timeline.archive = unpack_evidence(value)
+                page = RewardedPage.FromString(value)
+                self._deduplicator.pages[int(issuer), int(number)] = Page(bytearray(page.bits), page.latest_decision)
 
     def _record(self, key: str) -> bytes | None:
         match key.split("/"):
             case "agent", agent:
                 return self.agents[int(agent)].SerializeToString() if int(agent) in self.agents else None
-            case "bucket", bucket:
-                tally = self.timeline.buckets.get(int(bucket))
-                return tally.packed() if tally else None
             case "claims", issuer, number:
-                page = self._book.pages.get((int(issuer), int(number)))
-                stored = page and ClaimPage(bits=bytes(page.bits), latest_decision=page.latest_decision)
+                page = self._deduplicator.pages.get((int(issuer), int(number)))
+                stored = page and RewardedPage(bits=bytes(page.bits), latest_decision=page.latest_decision)
                 return stored.SerializeToString() if stored else None
-            case ["past"]:
-                return self.timeline.past.packed()
-            case ["archive"]:
-                return pack_rows(self.timeline.archive.rows)
         return self.live.SerializeToString()
+
+    def take_changes(self) -> dict[str, bytes | None]:
+        return super().take_changes() | self.live_model.take_changes()
 
     def _restate(self) -> None:
         """Work out what follows from the definition and the admin's changes."""
-        self._timeline.widen(len(self.definition.arms))
-        keys = arm_keys(self.definition.arms)
-        self._arm_of_key = dict(zip(keys.tolist(), range(len(keys)), strict=True))
-        self._terms = Terms(definition=self.definition, retired=self.live.retired, token_keys=self.live.token_keys)
-        if self.live.HasField("winner"):
-            self._terms.winner = self.live.winner
-        self._terms_revision = _revision(self._terms.SerializeToString())
-        self._news, self._viewed_at = self._news + 1, -np.inf
-
-    @property
-    def timeline(self) -> Timeline:
-        while self._unpooled:
-            bucket, parts = self._unpooled.popitem()
-            arms, rows = (np.concatenate(column, axis=-1) for column in zip(*parts, strict=True))
-            self._timeline.add(bucket, Tally.of_rows(rows).grouped(arms, len(self._arm_of_key)))
-        return self._timeline
+        winner, keys = self.live.winner if self.live.HasField("winner") else None, self.live.token_keys
+        self.live_model.adopt(self.definition, self.live.retired, winner)
+        self._terms = Terms(definition=self.definition, retired=self.live.retired, winner=winner)
+        self._terms.token_keys.extend([*self._server_keys, *keys])
+        self._terms_revision, self._view = _revision(self._terms.SerializeToString()), View()
 
     @property
     def state(self) -> str:
@@ -119,16 +97,16 @@ class LiveCoordinator(Coordinator):
 
     @property
     def totals(self) -> Evidence:
-        return self.timeline.outcomes(self.timeline.total())
+        return self.live_model.totals
 
     @property
     def pulls(self) -> int:
-        return int(self.timeline.pulls())
+        return self.live_model.pulls
 
     @property
     def evidence_version(self) -> int:
         # Under a reward window a click is news, though it adds no pull.
-        return 0 if self.timeline.only_successes() else self.pulls + int(self.timeline.total().rewards.pulls.sum())
+        return 0 if self.live_model.only_successes() else self.pulls + self.live_model.rewards
 
     def add_facts(self, facts: Result, now: float, *, details: bool) -> None:
         add_live_facts(facts, self, now, details)
@@ -137,10 +115,10 @@ class LiveCoordinator(Coordinator):
         return [now - agent.seen < CONNECTED_S for agent in self.agents.values()]
 
     def comparable(self) -> Evidence:
-        return self.timeline.comparable()
+        return self.live_model.comparable()
 
     def usable(self) -> Array:
-        usable = np.ones(len(self._arm_of_key), bool)
+        usable = np.ones(len(self.definition.arms), bool)
         usable[self.live.retired[:]] = False
         return usable
 
@@ -176,88 +154,74 @@ class LiveCoordinator(Coordinator):
             del self.agents[agent]
             self.changed.add(f"agent/{agent}")
 
-    def sync(self, delta: Delta, now: float) -> View:
-        agent = self.agents.get(delta.agent)
+    def count(self, agent_id: int, delta: Delta, now: float) -> None:
+        """Take a delta, unless it is a repeat. One that could not be true raises InputError and changes nothing."""
+        agent = self.agents.get(agent_id)
         if agent is None:
             raise StaleError("the server does not know this registration")
         if delta.number > agent.number:
-            self._count(delta, agent, now)
+            if delta.refused and not (set(delta.refused) <= REFUSALS and max(delta.refused.values()) < 2**40):
+                raise InputError("the delta was refused: its refusals have an unknown reason or impossible count")
+            if delta.tally:
+                self.live_model.add(tally := self.live_model.decode(delta.tally), now)
+                agent.decisions += tally.decisions
+            for reason, count in delta.refused.items():
+                self.live.refused[reason] += count
+            agent.number = delta.number
+            self.live.syncs += 1
+            self.live.bytes += delta.ByteSize()
+            self.changed.update(("live", f"agent/{agent_id}"))
         elif now // SWEEP_EVERY_S != agent.seen // SWEEP_EVERY_S:
-            self.changed.add(f"agent/{delta.agent}")
+            self.changed.add(f"agent/{agent_id}")
         agent.seen = now
-        return self.view(delta, now)
 
-    def _count(self, delta: Delta, agent: LiveAgent, now: float) -> None:
-        checked = [self._checked(bucket) for bucket in delta.buckets]
-        refused = dict(delta.refused) if delta.refused else {}
-        if refused and not (refused.keys() <= REFUSALS and max(refused.values()) < 2**40):
-            raise InputError("the delta was refused: it gives an unknown reason, or an impossible count, of refusals")
-        for bucket, (arms, rows) in zip(delta.buckets, checked, strict=True):
-            self._add(self._timeline.bucket_of(bucket.tick, now), arms, rows)
-            agent.decisions += int(rows[0].sum())
-        for reason, count in refused.items():
-            self.live.refused[reason] += count
-        agent.number = delta.number
-        self.live.syncs += 1
-        self.live.bytes += delta.ByteSize()
-        self.changed.update(("live", f"agent/{delta.agent}"))
-
-    def _checked(self, bucket: Bucket) -> tuple[Array, Array]:
-        try:
-            arms = np.array([self._arm_of_key[key] for key in memoryview(bucket.arms).cast("Q")], np.int64)
-        except (KeyError, TypeError):
-            raise InputError("the delta was refused: it counts an unknown arm") from None
-        return arms, checked_rows(bucket.table, 4, len(arms), self.model)
-
-    def _add(self, bucket: int, arms: Array, rows: Array) -> None:
-        self._unpooled[bucket].append((arms, rows))
-        self._news += max(rows[0].sum(), rows[1].sum())
-        self.changed.add(f"bucket/{bucket}")
-
-    def redeem(self, claims: Iterable[Claim], now: float) -> None:
-        counted: defaultdict[int, list[tuple[int, float]]] = defaultdict(list)
-        low, high, uids = self.model.low, self.model.high, (0, self.definition.uid)
-        for claim in claims:
-            arm, issuer, serial, decided = self._arm_of_key.get(claim.arm), claim.issuer, claim.serial, claim.decided
-            possible = 0 <= decided <= now + CLOCK_SLACK_S and claim.rewarded >= 0 and low <= claim.reward <= high
-            if arm is None or not possible or claim.uid not in uids:
-                self.live.refused["invalid"] += 1
-            elif refusal := self._book.refusal(issuer, serial, decided, claim.rewarded, now):
-                self.live.refused[refusal] += 1
+    def redeem(self, rows: Iterable[bytes], now: float) -> None:
+        """Take rewards by token: the first for each decision."""
+        counted, pages, refused = [], set(), self.live.refused
+        low, high, uids, arms = self.model.low, self.model.high, (0, self.definition.uid), self.live_model.slot_of_key
+        for row in rows:
+            if len(row) < REWARD_FIELDS.size:
+                refused["invalid"] += 1
+                continue
+            _, _, uid, issuer, serial, arm, decided, probability, rewarded, value = REWARD_FIELDS.unpack_from(row)
+            timely = 0 <= decided <= now + CLOCK_SLACK_S and rewarded >= 0
+            if not (timely and low <= value <= high and 0 < probability <= 1 and arm in arms and uid in uids):
+                refused["invalid"] += 1
+            elif reason := self._deduplicator.refusal(issuer, serial, decided, rewarded, now):
+                refused[reason] += 1
             else:
-                counted[int(decided // TICK_S)].append((arm, claim.reward))
-                self.changed.add(f"claims/{issuer}/{serial // PAGE_BITS}")
-        for tick, pairs in counted.items():
-            arms, rewards = np.array(pairs).T
-            zeros = np.zeros(len(arms))
-            rows = np.array([zeros, zeros + 1, rewards, zeros])
-            self._add(self._timeline.bucket_of(tick, now), arms.astype(np.int64), rows)
-        self.changed.add("live")
+                counted.append(row)
+                pages.add((issuer, serial // PAGE_BITS))
+        self.changed.update(["live"], (f"claims/{issuer}/{number}" for issuer, number in pages))
+        try:
+            self.live_model.add(self.live_model.tally(observed(counted, arms)), now)
+        except InputError:
+            refused["invalid"] += len(counted)
 
-    def view(self, known: Delta, now: float) -> View:
+    def view(self, known: Revisions, server_keys: Sequence[bytes], now: float) -> View:
         """What an agent that has the `known` revisions lacks."""
-        if self._news and (self._news >= VIEW_GROWTH * self._view_pulls or now - self._viewed_at >= VIEW_AGE_S):
-            evidence = self.comparable()
-            self._news, self._viewed_at, self._view_pulls = 0, now, evidence.pulls.sum()
-            self._view = View(evidence=pack_rows(evidence.rows), only_successes=self.timeline.only_successes())
-            self._view.evidence_revision = _revision(self._view.evidence)
-        cached = self._view
-        view = View(now=now, terms_revision=self._terms_revision, evidence_revision=cached.evidence_revision)
-        view.only_successes = cached.only_successes
-        if known.terms_revision != self._terms_revision:
+        if server_keys != self._server_keys:
+            self._server_keys = server_keys
+            self._restate()
+        model, cached = self.live_model, self._view
+        if not cached.model or model.news >= VIEW_GROWTH or (model.news and abs(now - self._viewed_at) >= VIEW_AGE_S):
+            self._view = cached = View(model=model.view(now), only_successes=model.only_successes())
+            cached.revisions.terms, cached.revisions.model = self._terms_revision, _revision(cached.model)
+            self._viewed_at = now
+        view = View(now=now, revisions=cached.revisions, only_successes=cached.only_successes)
+        if known.terms != self._terms_revision:
             view.terms.CopyFrom(self._terms)
-        if known.evidence_revision != cached.evidence_revision:
-            view.evidence = cached.evidence
+        if known != cached.revisions:
+            view.model = cached.model
         return view
 
     def tick(self, now: float) -> None:
-        if now - self._swept_at < SWEEP_EVERY_S:
+        if abs(now - self._swept_at) < SWEEP_EVERY_S:
             return
         self._swept_at = now
         self._forget([agent for agent, known in self.agents.items() if now - known.seen > SILENCE_S])
-        self.changed.update(f"claims/{issuer}/{number}" for issuer, number in self._book.expire(now))
-        if archived := self.timeline.age(now):
-            self.changed.update(("past", "archive"), (f"bucket/{bucket}" for bucket in archived))
+        self.changed.update(f"claims/{issuer}/{number}" for issuer, number in self._deduplicator.expire(now))
+        self.live_model.tick(now)
 
     def change_arms(self, change: ArmsChange) -> None:
         names = list(dict.fromkeys([*self.definition.arms, *change.add]))
@@ -272,7 +236,6 @@ class LiveCoordinator(Coordinator):
         min_share = change.min_share if change.HasField("min_share") else self.settings.min_share
         check_min_share(min_share, len(names) - len(retired))
 
-        self.timeline.widen(len(names))
         self.definition.arms.extend(names[len(self.definition.arms) :])
         self.settings.min_share = min_share
         self.live.retired[:] = sorted(retired)
@@ -282,8 +245,8 @@ class LiveCoordinator(Coordinator):
     def stop(self, winner: str | None, now: float) -> None:
         if winner is None and self.live.HasField("winner"):
             return
-        arm = self.leader() if winner is None else self.arm_named(winner)
-        if arm is None or (winner is None and self.timeline.only_successes()):
+        arm = self.live_model.winner_now(now) if winner is None else self.arm_named(winner)
+        if arm is None:
             raise ConflictError(f"the rewards of {self.definition.name} name no winner; give one with --winner")
         if arm in self.live.retired:
             raise ConflictError(f"{winner!r} is retired; bring it back first with `brigand arms add`")

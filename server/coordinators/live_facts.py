@@ -18,7 +18,7 @@ UNREWARDED_SLACK = 100
 
 
 def add_live_facts(facts: Result, coordinator: LiveCoordinator, now: float, details: bool) -> None:
-    live, names, timeline = coordinator.live, coordinator.definition.arms, coordinator.timeline
+    live, names, model = coordinator.live, coordinator.definition.arms, coordinator.live_model
     connected = {agent for agent, known in coordinator.agents.items() if now - known.seen < CONNECTED_S}
     facts |= {
         "agents": len(connected),
@@ -28,11 +28,11 @@ def add_live_facts(facts: Result, coordinator: LiveCoordinator, now: float, deta
         "latency_ms": percentiles([]),
         "wait_ms": percentiles([]),
         "winner": names[live.winner] if live.HasField("winner") else None,
-        "decisions": dict(zip(names, timeline.total().decisions.astype(np.int64).tolist(), strict=True)),
+        "decisions": dict(zip(names, model.decisions.astype(np.int64).tolist(), strict=True)),
         "retired": [names[arm] for arm in live.retired],
         "refused": dict(live.refused),
     }
-    if timeline.only_successes():
+    if model.only_successes():
         facts.notes.append(ONLY_SUCCESSES)
     elif (decisions := sum(facts.decisions.values())) > 2 * coordinator.pulls + UNREWARDED_SLACK:
         facts.notes.append(

@@ -1,13 +1,16 @@
 """The calls of live Agents, and those that steer live traffic."""
 
+import asyncio
 import time
 
-from brigand.common.errors import ConflictError
+from brigand.common.errors import BrigandError, ConflictError, NotFoundError, UnavailableError
 from brigand.common.rpc import methods
+from brigand.common.rpc.live_methods import SYNC
 from brigand.common.rpc.methods import Handlers
+from brigand.common.rpc.status import STATUS_OF_ERROR
 from brigand.proto.control_pb2 import ArmsChange
 from brigand.proto.experiment_pb2 import Definition, Empty
-from brigand.proto.live_pb2 import Claims, Delta, RegisterRequest, Registration, View
+from brigand.proto.live_pb2 import Answer, RegisterRequest, SyncReply, SyncRequest, Update
 from brigand.server.coordinators.live import LiveCoordinator
 from brigand.server.identity import Identity
 from brigand.server.rpc.control_service import ControlService
@@ -21,20 +24,48 @@ class LiveService:
         self._control = control
 
     def handlers(self) -> Handlers:
-        return {
-            methods.REGISTER: self.register,
-            methods.SYNC: self.sync,
-            methods.REDEEM: self.redeem,
-            methods.LEAVE: self.leave,
-            methods.CHANGE_ARMS: self.change_arms,
-        }
+        return {SYNC: self.sync, methods.CHANGE_ARMS: self.change_arms}
 
     async def _coordinator(self, experiment: int | str) -> LiveCoordinator:
         return (await self._experiments.get(experiment)).as_kind(LiveCoordinator)
 
-    async def register(self, request: RegisterRequest) -> Registration:
+    async def sync(self, request: SyncRequest) -> SyncReply:
+        reply, touched = SyncReply(), set[LiveCoordinator]()
+        for update in request.updates:
+            await self._answer(update, reply.answers.add(), touched)
+        if len(touched) == 1:
+            await self._committer.stored(touched.pop())  # Without the cost of a task.
+        elif touched:
+            await asyncio.gather(*map(self._committer.stored, touched))
+        return reply
+
+    async def _answer(self, update: Update, answer: Answer, touched: set[LiveCoordinator]) -> None:
+        """The experiment may be created first, and the view comes last, so that it has the token rewards."""
+        own = None
+        try:
+            if update.HasField("register"):
+                touched.add(own := await self._register(update.register, answer))
+            else:
+                touched.add(own := await self._coordinator(update.registration.experiment))
+                own.count(update.registration.agent, update.delta, time.time())
+                if update.leave:
+                    own.leave(update.registration.agent)
+        except UnavailableError:
+            raise
+        except BrigandError as error:
+            answer.status, answer.error = STATUS_OF_ERROR[type(error)], str(error)
+        for group in update.token_rewards:
+            try:
+                touched.add(coordinator := await self._coordinator(group.experiment))
+                coordinator.redeem(group.rows, time.time())
+            except (NotFoundError, ConflictError):
+                answer.undeliverable += len(group.rows)
+        if own and update.HasField("known"):
+            answer.view.CopyFrom(own.view(update.known, self._identity.token_keys, time.time()))
+
+    async def _register(self, request: RegisterRequest, answer: Answer) -> LiveCoordinator:
         seed = request.seed
-        if seed.arms and not await self._experiments.find(seed.name):
+        if request.create and not await self._experiments.find(seed.name):
             seeded = Definition(name=seed.name, arms=seed.arms, settings=seed.settings)
             seeded.settings.live = True
             try:
@@ -42,34 +73,13 @@ class LiveService:
             except ConflictError:
                 if not await self._experiments.find(seed.name):  # Or else another agent was quicker.
                     raise
-        coordinator, now = await self._coordinator(seed.name), time.time()
+        coordinator = await self._coordinator(seed.name)
         coordinator.check_agrees(seed.settings)
-        registration = Registration(experiment=coordinator.definition.uid, agent=self._experiments.new_id())
-        coordinator.register(registration.agent, request.label, now)
+        answer.registration.experiment = coordinator.definition.uid
+        answer.registration.agent = self._experiments.new_id()
+        coordinator.register(answer.registration.agent, request.label, time.time())
         coordinator.honour(request.token_key)
-        registration.view.CopyFrom(coordinator.view(Delta(), now))
-        registration.view.token_keys.extend(self._identity.token_keys)
-        await self._committer.stored(coordinator)
-        return registration
-
-    async def sync(self, delta: Delta) -> View:
-        coordinator, now = await self._coordinator(delta.experiment), time.time()
-        view = coordinator.sync(delta, now)
-        view.token_keys.extend(self._identity.token_keys)
-        await self._committer.stored(coordinator)
-        return view
-
-    async def redeem(self, claims: Claims) -> Empty:
-        coordinator = await self._coordinator(claims.experiment)
-        coordinator.redeem(claims.claims, time.time())
-        await self._committer.stored(coordinator)
-        return Empty()
-
-    async def leave(self, delta: Delta) -> Empty:
-        coordinator = await self._coordinator(delta.experiment)
-        coordinator.leave(delta.agent)
-        await self._committer.stored(coordinator)
-        return Empty()
+        return coordinator
 
     async def change_arms(self, change: ArmsChange) -> Empty:
         coordinator = await self._coordinator(change.experiment)

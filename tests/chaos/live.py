@@ -1,71 +1,84 @@
-"""Live Agents in the faulty world."""
+"""Live Agents in the faulty world: the state machines that ship, with the world in place of their thread.
 
-from collections import Counter
+Each decision is for an arm of its own, so the server's totals say of each reward how often it was counted.
+"""
+
 from types import SimpleNamespace
 
 import numpy as np
 
 from brigand.agent.live.core import AgentCore
-from brigand.agent.live.learner import Learner
-from brigand.agent.live.outbox import by_experiment
-from brigand.common.live.tokens import TokenPayload
+from brigand.agent.live.sync import SyncState
+from brigand.common.live.tokens import FORMAT, HEADER, PROBABILITY
 from brigand.common.spec.definition import define
 from brigand.common.spec.options import Spec
 from brigand.common.spec.tables.arms import ArmsTable
-from brigand.common.stats.packing import unpack_rows
-from brigand.proto.live_pb2 import RegisterRequest, Terms
+from brigand.proto.live_pb2 import RegisterRequest, SyncRequest, Terms
 from chaos.world import FAULTY_STEPS, MOST_CALM_STEPS, Caller
+
+DECISIONS = 80
 
 
 class LiveAgent(Caller):
     def __init__(self, world, definition, ledger):
         self.world, self.ledger = world, ledger
         self.issuer = world.rng.getrandbits(63)
-        self.core = AgentCore(Learner(Terms(definition=definition)), np.random.default_rng(self.issuer), connected=True)
-        self.ask("register", RegisterRequest(seed=definition))
+        self.core = AgentCore(Terms(definition=definition), np.random.default_rng(self.issuer), has_server=True)
+        self.sync = SyncState(self.core, RegisterRequest(seed=definition))
+        # The arm of each reward that it has taken, and the number of the first update that could have carried it.
+        self.reported = {}
+        self.send()
+
+    def send(self):
+        self.turn += 1
+        self.call = "sync", SyncRequest(updates=[self.sync.update(self.world.now)])
+        super().act()
 
     def act(self):
-        super().act()
-        world, core, ledger = self.world, self.core, self.ledger
-        if not ledger.traffic:
-            return
-        core.refill(None, world.now)
-        arm, _, cell = next(core.cards)
-        if world.rng.random() < 0.7:
-            core.rewards.extend((cell, 1.0))
-            ledger.made[self.issuer] += 1
+        world, ledger = self.world, self.ledger
+        if ledger.traffic and ledger.arms:
+            self.decide(ledger.arms.pop())
+        if ledger.traffic and ledger.tokens:
+            arm, payload = world.rng.choice(ledger.tokens[-5:])
+            if not self.core.redeem(payload, 1.0, world.now):
+                self.reported.setdefault(arm, self.sync.begun + 1)
+        if ledger.traffic and world.rng.random() < ledger.forgetfulness:
+            self.be_forgotten()
+        if not self.call or world.rng.random() < 0.5:  # It is time to sync, or the call has timed out.
+            self.send()
+
+    def decide(self, arm):
+        core, now = self.core, self.world.now
+        core.refill(arm, [arm], now)
+        _, probability, draw = next(core.pool.by_key[arm])
+        if self.world.rng.random() < 0.7:
+            core.pool.rewards.extend((draw, now, 1.0))
+            self.reported[arm] = self.sync.begun + 1
         else:
-            key = core.learner.keys.item(core.learner.arms.index(arm))
-            ledger.tickets.append(TokenPayload("x", False, 0, self.issuer, len(ledger.tickets), key, world.now))
-        if ledger.tickets:
-            core.claim(world.rng.choice(ledger.tickets[-5:]), 0, world.now)
+            key = int.from_bytes(draw[8:16], "little")
+            header = HEADER.pack(FORMAT, False, 0, self.issuer, len(self.ledger.tokens), key, now)
+            self.ledger.tokens.append((arm, ("x", header + PROBABILITY.pack(probability), draw[24:])))
+
+    def be_forgotten(self):
+        """As after a week of silence, and so not between two copies of one attempt."""
+        if not any(request[:2] == (self, self.turn) for request in self.world.requests):
+            for coordinator in self.world.committer.experiments:
+                coordinator.leave(self.sync.outbox.state.registration.agent)
+                self.world.committer.changed(coordinator)
 
     def receive(self, reply):
-        (method, request), outbox, ledger = self.call, self.core.outbox, self.ledger
-        if method == "register":
-            self.registration = reply
-            self.core.take_view(reply.view, self.world.now)
-        elif method == "sync":
-            ledger.acknowledged[self.issuer] += outbox.rewards_in_flight()
-            outbox.in_flight = None
-            self.core.take_view(reply, self.world.now)
-        else:
-            ledger.redeemed |= {outbox.claims.popleft()[0] for _ in request.claims}
-        if outbox.claims and method == "sync":
-            self.ask("redeem", *by_experiment(outbox.oldest_claims(9)))
-            return
-        delta = self.core.next_delta(self.world.now)
-        delta.experiment, delta.agent = self.registration.experiment, self.registration.agent
-        ledger.deltas[delta.agent, delta.number] = sum(unpack_rows(b.table, 4)[1].sum() for b in delta.buckets)
-        self.ask("sync", delta)
+        self.turn, self.call = self.turn + 1, None
+        assert self.sync.receive(reply.answers[0], self.world.now) is None
+
+    def flushed(self):
+        return {arm for arm, update in self.reported.items() if update <= self.sync.flushed}
 
 
 async def play_live(world):
-    definition = define("x", Spec(live=True), ArmsTable(["a", "b", "c"]))
+    names = [f"arm-{number}" for number in range(DECISIONS)]
+    definition = define("x", Spec(live=True), ArmsTable(names))
     await world.create(definition)
-    ledger = SimpleNamespace(
-        traffic=True, made=Counter(), acknowledged=Counter(), deltas={}, tickets=[], redeemed=set()
-    )
+    ledger = SimpleNamespace(traffic=True, arms=names[:], tokens=[], forgetfulness=world.rng.choice([0, 0.3]))
     everyone = []
 
     def make_agent():
@@ -76,18 +89,16 @@ async def play_live(world):
     for number in range(FAULTY_STEPS + MOST_CALM_STEPS):
         ledger.traffic = number < FAULTY_STEPS
         await world.step(make_agent, faulty=ledger.traffic)
-        settled = (
-            ledger.made[a.issuer] == ledger.acknowledged[a.issuer] and not a.core.outbox.claims for a in world.agents
-        )
-        if not ledger.traffic and all(settled):
+        if not ledger.traffic and all(agent.flushed() == agent.reported.keys() for agent in world.agents):
             break
     else:
         raise AssertionError("the agents did not catch up once the faults stopped")
 
-    # Plain rewards are all 1 and those by token all 0, so the totals tell them apart.
     stored = await world.stored()
-    plain, by_token = stored.totals.total.sum(), stored.pulls - stored.totals.total.sum()
-    counted = [size for (agent, number), size in ledger.deltas.items() if number <= stored.agents[agent].number]
-    assert ledger.acknowledged.total() <= plain == sum(counted)
-    in_doubt = {claim[0] for agent in everyone if agent not in world.agents for claim in agent.core.outbox.claims}
-    assert len(ledger.redeemed) <= by_token <= len(ledger.redeemed | in_doubt)
+    assert stored.totals.pulls.max() <= 1, "a reward was counted twice"
+    assert stored.live_model.decisions.max() <= 1, "a decision was counted twice"
+    counted = {arm for arm, pulls in zip(names, stored.totals.pulls, strict=True) if pulls}
+    assert counted <= {arm for agent in everyone for arm in agent.reported}
+    for agent in everyone:
+        assert len(agent.flushed() - counted) <= agent.core.refused["dropped"], "a reward was lost in silence"
+        assert ledger.forgetfulness or not agent.core.refused["dropped"]

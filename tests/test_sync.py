@@ -1,0 +1,130 @@
+"""The conversation of a live Agent and its server, as short scripts with no thread; and messages that are wrong."""
+
+import math
+import time
+
+import numpy as np
+import pytest
+
+from brigand import Agent
+from brigand.agent.live.sync import SyncState
+from brigand.common.live.observations import Observations, Rewards
+from brigand.common.live.tokens import FORMAT, REWARD_FIELDS
+from brigand.common.rpc.live_methods import SYNC
+from brigand.proto.experiment_pb2 import Definition
+from brigand.proto.live_pb2 import Delta, RegisterRequest, SyncRequest, TokenRewards, Update
+
+INVALID_ARGUMENT, ABORTED = 3, 10
+
+
+class Script:
+    """An Agent whose messages the test carries."""
+
+    def __init__(self, server, arms=("a", "b"), **options):
+        self.server, self.agent = server, Agent("x", arms, **options)
+        self.core = self.agent._core
+        self.core.has_server = True
+        seed = Definition(name="x", arms=arms, settings=self.core.model.definition.settings)
+        self.sync = SyncState(self.core, RegisterRequest(seed=seed, create=True))
+        self.exchange()
+
+    def call(self, update):
+        return self.server.admin.connection.call(SYNC, SyncRequest(updates=[update])).answers[0]
+
+    def send(self):
+        return self.call(self.sync.update(time.time()))
+
+    def exchange(self):
+        return self.sync.receive(self.send(), time.time())
+
+    def flush(self):
+        wanted = self.sync.begun + 1
+        while self.sync.flushed < wanted:
+            assert self.exchange() is None
+
+    def play(self, count):
+        for _ in range(count):
+            self.agent.reward(self.agent.choose(), 1)
+
+    def be_forgotten(self):
+        self.call(Update(registration=self.sync.outbox.state.registration, leave=True))
+
+    def stored(self):
+        return sum(self.server.admin.status("x").pulls.values())
+
+
+def test_a_delta_whose_answer_is_lost_counts_once_and_what_came_since_follows(server):
+    script = Script(server)
+    script.play(3)
+    script.send()
+    script.play(4)
+    script.exchange()
+    assert (script.stored(), script.sync.unsent_rewards()) == (3, 4)
+    assert script.sync.flushed < script.sync.begun
+    script.flush()
+    assert (script.stored(), script.sync.unsent_rewards()) == (7, 0)
+
+
+def test_a_delta_that_may_have_been_counted_is_not_sent_under_a_new_registration(server):
+    script = Script(server)
+    script.play(3)
+    script.send()
+    script.be_forgotten()
+    script.play(4)
+    script.flush()
+    assert (script.stored(), script.core.refused) == (7, {"dropped": 3})
+
+
+def test_a_delta_that_cannot_have_been_counted_is(server):
+    script = Script(server)
+    script.play(3)
+    script.be_forgotten()
+    script.flush()
+    assert (script.stored(), script.core.refused) == (3, {})
+
+
+@pytest.mark.parametrize("by_token", [False, True])
+def test_rewards_that_are_not_yet_sent_outlast_a_view(server, by_token):
+    script = Script(server, reward_window=60)
+    with Agent("x", server=server.url) as other:
+        other.choose()
+    answer = script.send()
+    assert answer.view.model
+    for _ in range(300):
+        decision = script.agent.choose()
+        if decision.arm == "b":
+            script.agent.reward(decision.token if by_token else decision, 1)
+    script.sync.receive(answer, time.time())
+    assert sum(script.agent.choose().arm == "b" for _ in range(20)) > 16
+
+
+def test_impossible_deltas_and_token_rewards_change_nothing(server):
+    script, now = Script(server), time.time()
+    model, registration = script.core.model, script.sync.outbox.state.registration
+
+    def tally(value):
+        one = np.ones(1)
+        rewards = Rewards(now * one, np.array([0]), one, np.array([0]), now * one, value * one)
+        return model.encode(model.tally(Observations(rewards=rewards)))[0]
+
+    def status(**delta):
+        return script.call(Update(registration=registration, delta=Delta(number=1, **delta))).status
+
+    good = tally(1)
+    unknown_arm = good.replace(model.keys[0].tobytes(), bytes(8))
+    for bad in (tally(2), tally(-1), tally(math.nan), unknown_arm, b"short", good[:-1]):
+        assert status(tally=bad) == INVALID_ARGUMENT
+    assert status(tally=good, refused={"other": 1}) == INVALID_ARGUMENT
+    assert (status(tally=good), status(tally=good)) == (0, 0)
+    registration.agent = 1
+    assert status(tally=good) == ABORTED
+
+    honest = {"uid": 0, "issuer": 1, "serial": 1, "arm": model.keys.item(0), "decided": now, "probability": 0.5}
+    honest |= {"rewarded": now, "value": 1}
+    faults = [{"value": math.nan}, {"value": 2}, {"arm": 1}, {"decided": math.nan}, {"decided": 1e300}, {"uid": 5}]
+    faults += [{"probability": 0}, {"rewarded": math.inf}]
+    rows = [REWARD_FIELDS.pack(FORMAT, False, *(honest | fault).values()) for fault in [*faults, {}]]
+    groups = [TokenRewards(experiment="x", rows=[*rows, b"short"]), TokenRewards(experiment="y", rows=rows[:2])]
+    assert script.call(Update(registration=registration, token_rewards=groups)).undeliverable == 2
+    result = server.admin.status("x")
+    assert (result.pulls, result.rewards["a"], result.refused) == ({"a": 2, "b": 0}, 2, {"invalid": 8, "expired": 1})
