@@ -74,8 +74,8 @@ def test_health_is_open_and_all_else_is_denied_without_a_secret_or_a_rule(server
             reflection = f"/grpc.reflection.{version}.ServerReflection/ServerReflectionInfo"
             assert status_of(reflection, ())[0] == grpc.StatusCode.UNAUTHENTICATED
         assert status_of("/brigand.v1.Admin/Other", status.metadata_for(url))[0] == grpc.StatusCode.PERMISSION_DENIED
-        newer = (status.metadata_for(url)[0], (status.PROTOCOL_HEADER, "2"))
-        assert "speaks protocol 2 and the server 1" in status_of(methods.LIST.path, newer)[1]
+        newer = (status.metadata_for(url)[0], (status.PROTOCOL_HEADER, "1"))
+        assert "speaks protocol 1 and the server 2" in status_of(methods.LIST.path, newer)[1]
     with pytest.raises(brigand.UnavailableError), brigand.Client(f"brigand+insecure://{url.address}") as plain:
         plain.experiments()
 

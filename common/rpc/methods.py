@@ -8,7 +8,6 @@ from google.protobuf.message import Message
 
 from brigand.proto import control_pb2 as control
 from brigand.proto import families_pb2 as families
-from brigand.proto import live_pb2 as live
 from brigand.proto import rounds_pb2 as rounds
 from brigand.proto.experiment_pb2 import Definition, Empty
 
@@ -38,10 +37,6 @@ JOIN = Method("Rounds/Join", rounds.JoinRequest, rounds.Welcome)
 ATTEND = Method("Rounds/Attend", rounds.Seat, rounds.Notice, deadline_s=86_400)
 EXCHANGE = Method("Rounds/Exchange", rounds.Report, rounds.Directive, deadline_s=86_400, conversation=True)
 
-REGISTER = Method("Live/Register", live.RegisterRequest, live.Registration)
-SYNC = Method("Live/Sync", live.Delta, live.View, deadline_s=86_400, conversation=True)
-REDEEM = Method("Live/Redeem", live.Claims, Empty)
-LEAVE = Method("Live/Leave", live.Delta, Empty, deadline_s=2)
 
 CREATE = Method("Experiments/Create", Definition, Empty)
 STATUS = Method("Experiments/Status", control.StatusRequest, control.Json)

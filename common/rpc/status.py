@@ -3,7 +3,7 @@
 from brigand.common import errors
 from brigand.common.rpc.urls import JoinUrl, ServerUrl, resolve
 
-PROTOCOL_HEADER, PROTOCOL = "brigand-protocol", "1"
+PROTOCOL_HEADER, PROTOCOL = "brigand-protocol", "2"
 # A trailer that tells a server's own UNAVAILABLE, such as for a full disk, from the network's.
 FROM_SERVER = ("brigand-refused", "1")
 
@@ -36,6 +36,10 @@ def error_of(status: int, details: str, url: JoinUrl, server: ServerUrl, *, from
         return unreachable(url.address, "it did not answer in time")
     if status == UNAUTHENTICATED and resolve(server) != url:
         return unreachable(url.address, "its secret has just been replaced")
+    return error_for(status, details)
+
+
+def error_for(status: int, details: str) -> errors.BrigandError:
     return _ERROR_OF_STATUS.get(status, errors.UnavailableError)(details)
 
 
