@@ -29,6 +29,8 @@ class Definition(google.protobuf.message.Message):
     UID_FIELD_NUMBER: builtins.int
     REQUEST_FIELD_NUMBER: builtins.int
     FOLLOWED_BY_FIELD_NUMBER: builtins.int
+    CASES_FIELD_NUMBER: builtins.int
+    HISTORY_FIELD_NUMBER: builtins.int
     name: builtins.str
     uid: builtins.int
     """Set by the server. An experiment that is deleted and created again gets another."""
@@ -54,6 +56,12 @@ class Definition(google.protobuf.message.Message):
     def prior(self) -> brigand.proto.families_pb2.Prior:
         """Set by the server, from the family, when the experiment is created."""
 
+    @property
+    def cases(self) -> global___Cases: ...
+    @property
+    def history(self) -> global___Counts:
+        """Live traffic: what the arms table says was seen before, with rewards in their own units."""
+
     def __init__(
         self,
         *,
@@ -67,11 +75,74 @@ class Definition(google.protobuf.message.Message):
         uid: builtins.int = ...,
         request: builtins.int = ...,
         followed_by: builtins.str = ...,
+        cases: global___Cases | None = ...,
+        history: global___Counts | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["prior", b"prior", "settings", b"settings"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["arms", b"arms", "columns", b"columns", "followed_by", b"followed_by", "means", b"means", "name", b"name", "prior", b"prior", "request", b"request", "sds", b"sds", "settings", b"settings", "uid", b"uid"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["cases", b"cases", "history", b"history", "prior", b"prior", "settings", b"settings"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["arms", b"arms", "cases", b"cases", "columns", b"columns", "followed_by", b"followed_by", "history", b"history", "means", b"means", "name", b"name", "prior", b"prior", "request", b"request", "sds", b"sds", "settings", b"settings", "uid", b"uid"]) -> None: ...
 
 global___Definition = Definition
+
+@typing.final
+class Cases(google.protobuf.message.Message):
+    """The test set that all arms share. A case's number is its position."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAMES_FIELD_NUMBER: builtins.int
+    ROWS_FIELD_NUMBER: builtins.int
+    DIGEST_FIELD_NUMBER: builtins.int
+    RECORDED_FIELD_NUMBER: builtins.int
+    digest: builtins.str
+    """Of their contents, so that a resumed run can tell that they are the same."""
+    @property
+    def names(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """As calls.csv shows them."""
+
+    @property
+    def rows(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Each as JSON. Empty if agents are given the cases by their caller, or for a replay."""
+
+    @property
+    def recorded(self) -> global___Recorded: ...
+    def __init__(
+        self,
+        *,
+        names: collections.abc.Iterable[builtins.str] | None = ...,
+        rows: collections.abc.Iterable[builtins.str] | None = ...,
+        digest: builtins.str = ...,
+        recorded: global___Recorded | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["recorded", b"recorded"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["digest", b"digest", "names", b"names", "recorded", b"recorded", "rows", b"rows"]) -> None: ...
+
+global___Cases = Cases
+
+@typing.final
+class Recorded(google.protobuf.message.Message):
+    """A table of arm,case,reward, as three columns."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ARMS_FIELD_NUMBER: builtins.int
+    CASES_FIELD_NUMBER: builtins.int
+    REWARDS_FIELD_NUMBER: builtins.int
+    @property
+    def arms(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    @property
+    def cases(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    @property
+    def rewards(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]: ...
+    def __init__(
+        self,
+        *,
+        arms: collections.abc.Iterable[builtins.int] | None = ...,
+        cases: collections.abc.Iterable[builtins.int] | None = ...,
+        rewards: collections.abc.Iterable[builtins.float] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["arms", b"arms", "cases", b"cases", "rewards", b"rewards"]) -> None: ...
+
+global___Recorded = Recorded
 
 @typing.final
 class Column(google.protobuf.message.Message):
@@ -120,6 +191,9 @@ class Settings(google.protobuf.message.Message):
     MIN_SHARE_FIELD_NUMBER: builtins.int
     FAMILY_FIELD_NUMBER: builtins.int
     HYPERPARAMETERS_FIELD_NUMBER: builtins.int
+    TOP_FIELD_NUMBER: builtins.int
+    ROUNDS_FIELD_NUMBER: builtins.int
+    CONTROL_FIELD_NUMBER: builtins.int
     algorithm: builtins.str
     reward: builtins.str
     goal: builtins.str
@@ -139,6 +213,9 @@ class Settings(google.protobuf.message.Message):
     reward_window: builtins.float
     min_share: builtins.float
     family: builtins.str
+    top: builtins.int
+    rounds: builtins.int
+    control: builtins.str
     @property
     def reward_range(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]: ...
     @property
@@ -166,15 +243,20 @@ class Settings(google.protobuf.message.Message):
         min_share: builtins.float | None = ...,
         family: builtins.str | None = ...,
         hyperparameters: brigand.proto.families_pb2.Hyperparameters | None = ...,
+        top: builtins.int | None = ...,
+        rounds: builtins.int | None = ...,
+        control: builtins.str | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_agents", b"_agents", "_algorithm", b"_algorithm", "_budget", b"_budget", "_family", b"_family", "_goal", b"_goal", "_horizon", b"_horizon", "_lease", b"_lease", "_live", b"_live", "_min_share", b"_min_share", "_patience", b"_patience", "_pull_timeout", b"_pull_timeout", "_retries", b"_retries", "_reward", b"_reward", "_reward_window", b"_reward_window", "_rule", b"_rule", "_seed", b"_seed", "_stop_at", b"_stop_at", "_tolerance", b"_tolerance", "agents", b"agents", "algorithm", b"algorithm", "budget", b"budget", "family", b"family", "goal", b"goal", "horizon", b"horizon", "hyperparameters", b"hyperparameters", "lease", b"lease", "live", b"live", "min_share", b"min_share", "patience", b"patience", "pull_timeout", b"pull_timeout", "retries", b"retries", "reward", b"reward", "reward_window", b"reward_window", "rule", b"rule", "seed", b"seed", "stop_at", b"stop_at", "tolerance", b"tolerance"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_agents", b"_agents", "_algorithm", b"_algorithm", "_budget", b"_budget", "_family", b"_family", "_goal", b"_goal", "_horizon", b"_horizon", "_lease", b"_lease", "_live", b"_live", "_min_share", b"_min_share", "_patience", b"_patience", "_pull_timeout", b"_pull_timeout", "_retries", b"_retries", "_reward", b"_reward", "_reward_window", b"_reward_window", "_rule", b"_rule", "_seed", b"_seed", "_stop_at", b"_stop_at", "_tolerance", b"_tolerance", "agents", b"agents", "algorithm", b"algorithm", "budget", b"budget", "family", b"family", "goal", b"goal", "horizon", b"horizon", "hyperparameters", b"hyperparameters", "lease", b"lease", "live", b"live", "min_share", b"min_share", "patience", b"patience", "pull_timeout", b"pull_timeout", "retries", b"retries", "reward", b"reward", "reward_range", b"reward_range", "reward_window", b"reward_window", "rule", b"rule", "seed", b"seed", "stop_at", b"stop_at", "tolerance", b"tolerance"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_agents", b"_agents", "_algorithm", b"_algorithm", "_budget", b"_budget", "_control", b"_control", "_family", b"_family", "_goal", b"_goal", "_horizon", b"_horizon", "_lease", b"_lease", "_live", b"_live", "_min_share", b"_min_share", "_patience", b"_patience", "_pull_timeout", b"_pull_timeout", "_retries", b"_retries", "_reward", b"_reward", "_reward_window", b"_reward_window", "_rounds", b"_rounds", "_rule", b"_rule", "_seed", b"_seed", "_stop_at", b"_stop_at", "_tolerance", b"_tolerance", "_top", b"_top", "agents", b"agents", "algorithm", b"algorithm", "budget", b"budget", "control", b"control", "family", b"family", "goal", b"goal", "horizon", b"horizon", "hyperparameters", b"hyperparameters", "lease", b"lease", "live", b"live", "min_share", b"min_share", "patience", b"patience", "pull_timeout", b"pull_timeout", "retries", b"retries", "reward", b"reward", "reward_window", b"reward_window", "rounds", b"rounds", "rule", b"rule", "seed", b"seed", "stop_at", b"stop_at", "tolerance", b"tolerance", "top", b"top"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_agents", b"_agents", "_algorithm", b"_algorithm", "_budget", b"_budget", "_control", b"_control", "_family", b"_family", "_goal", b"_goal", "_horizon", b"_horizon", "_lease", b"_lease", "_live", b"_live", "_min_share", b"_min_share", "_patience", b"_patience", "_pull_timeout", b"_pull_timeout", "_retries", b"_retries", "_reward", b"_reward", "_reward_window", b"_reward_window", "_rounds", b"_rounds", "_rule", b"_rule", "_seed", b"_seed", "_stop_at", b"_stop_at", "_tolerance", b"_tolerance", "_top", b"_top", "agents", b"agents", "algorithm", b"algorithm", "budget", b"budget", "control", b"control", "family", b"family", "goal", b"goal", "horizon", b"horizon", "hyperparameters", b"hyperparameters", "lease", b"lease", "live", b"live", "min_share", b"min_share", "patience", b"patience", "pull_timeout", b"pull_timeout", "retries", b"retries", "reward", b"reward", "reward_range", b"reward_range", "reward_window", b"reward_window", "rounds", b"rounds", "rule", b"rule", "seed", b"seed", "stop_at", b"stop_at", "tolerance", b"tolerance", "top", b"top"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_agents", b"_agents"]) -> typing.Literal["agents"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_algorithm", b"_algorithm"]) -> typing.Literal["algorithm"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_budget", b"_budget"]) -> typing.Literal["budget"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_control", b"_control"]) -> typing.Literal["control"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_family", b"_family"]) -> typing.Literal["family"] | None: ...
     @typing.overload
@@ -198,6 +280,8 @@ class Settings(google.protobuf.message.Message):
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_reward_window", b"_reward_window"]) -> typing.Literal["reward_window"] | None: ...
     @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_rounds", b"_rounds"]) -> typing.Literal["rounds"] | None: ...
+    @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_rule", b"_rule"]) -> typing.Literal["rule"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_seed", b"_seed"]) -> typing.Literal["seed"] | None: ...
@@ -205,6 +289,8 @@ class Settings(google.protobuf.message.Message):
     def WhichOneof(self, oneof_group: typing.Literal["_stop_at", b"_stop_at"]) -> typing.Literal["stop_at"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_tolerance", b"_tolerance"]) -> typing.Literal["tolerance"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_top", b"_top"]) -> typing.Literal["top"] | None: ...
 
 global___Settings = Settings
 

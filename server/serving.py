@@ -61,6 +61,8 @@ class Server:
     pages: str | bool = False
     # As `advertise`, for the pages.
     advertise_pages: str | None = None
+    # The experiments' file, if it is to be kept apart from the secrets in `data`.
+    store: Path | None = None
     # The pages' address while they are served. It holds no secret; the whole link is in `data`/page.url.
     page_url: str | None = field(default=None, init=False)
 
@@ -101,7 +103,7 @@ class Server:
     async def _start(self, stack: AsyncExitStack) -> None:
         folder = Path(self.data)
         stack.enter_context(_claimed(folder))
-        store = stack.enter_context(closing(Store(folder / "experiments.sqlite")))
+        store = stack.enter_context(closing(Store(self.store or folder / "experiments.sqlite")))
         identity = Identity(folder, self.certificate, self.key, insecure=self.insecure)
         committer = GroupCommitter(ExperimentCache(store, random.SystemRandom()))
         stack.push_async_callback(committer.close)

@@ -4,6 +4,7 @@ These are plain dataclasses, so that `brigand --help` loads nothing else. `valid
 """
 
 import os
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -39,6 +40,14 @@ def comma_separated(value: Any) -> Any:
     return [part.strip() for part in value.split(",")] if isinstance(value, str) else value
 
 
+def titles_by_role(value: Any) -> Any:
+    """A comma starts the next pair only if a role follows it, so a title may hold commas."""
+    if not isinstance(value, str):
+        return value
+    pairs = [pair.split("=", 1) for pair in re.split(r",(?=\s*\w+\s*=)", value)]
+    return {pair[0].strip(): pair[1].strip() for pair in pairs} if min(map(len, pairs)) == 2 else value
+
+
 def _as_lists(value: Any) -> Any:
     """A candidate that is one number holds for every arm."""
     return [[each] if isinstance(each, int | float) else each for each in value] if isinstance(value, list) else value
@@ -50,7 +59,9 @@ class FamilyOptions:
 
     __pydantic_config__: ClassVar = {"extra": "forbid", "allow_inf_nan": False}
 
-    method: Literal["ada-ts", "meta-ts"] | None = None
+    method: Literal["ada-ts", "meta-ts"] | None = option(
+        _EXPERIMENTS, "NAME", "How a family learns: ada-ts (default) or meta-ts; in simulate also oracle and none."
+    )
     sigma: float | None = option(**_SCALE)
     sigma_0: float | None = option(**_SCALE)
     sigma_q: float | None = option(**_SCALE)
@@ -105,12 +116,16 @@ class ExperimentOptions(FamilyOptions):
         max_length=limits.MAX_NAME_CHARS,
     )
     rule: str | None = option(f"{_EXPERIMENTS} agent", "MODULE:CLASS", "An elimination rule of your own.")
+    rounds: int | None = option(
+        _EXPERIMENTS, "N", "How often the pooled algorithm talks. Default: 100.", ge=2, le=10**5
+    )
 
     budget: int | None = option(
         _EXPERIMENTS, "N", "Search for the best arm with this many calls in all.", ge=1, le=limits.MAX_HORIZON
     )
     stop_at: float | None = option(_EXPERIMENTS, "P", "End a search once the winner is this sure.", ge=0.5, lt=1)
     tolerance: float | None = option(_EXPERIMENTS, "X", "For --stop-at: a winner this near the best will do.", ge=0)
+    top: int | None = option(_EXPERIMENTS, "K", "Search for the best K arms.", ge=1, le=limits.MAX_ARMS)
 
     retries: int = option(_FLEETS, "N", "Retries of a failed call before its arm is set aside.", 8, ge=0, le=1000)
     pull_timeout: float = option(_FLEETS, "SECONDS", "How long one call may take.", 900, **_SECONDS)
@@ -122,15 +137,16 @@ class ExperimentOptions(FamilyOptions):
         "create", "SECONDS", "Live traffic: a decision with no reward by then counts as 0.", **_SECONDS
     )
     min_share: float | None = option("create", "SHARE", "Live traffic: the least share of each arm.", ge=0, le=1)
+    control: str | None = option("create", "ARM", "Live traffic: the arm over which lift is measured.", min_length=1)
 
     @property
     def searches(self) -> bool:
-        return self.budget is not None or self.stop_at is not None or self.tolerance is not None
+        return any(value is not None for value in (self.budget, self.stop_at, self.tolerance, self.top))
 
     def contradictions(self) -> dict[str, object]:
         low, high = self.reward_range or (0, 1)
-        for_traffic = self.reward_window is not None or self.min_share is not None
-        pooled = self.searches or self.live or self.algorithm == "pooled"
+        for_traffic = any(value is not None for value in (self.reward_window, self.min_share, self.control))
+        pooled = self.searches or self.live or self.rounds or self.algorithm == "pooled"
         return super().contradictions() | {
             "reward_range must be LOW,HIGH with LOW below HIGH": low >= high,
             f"reward_range must be within ±{limits.MAX_REWARD:g}": max(-low, high) > limits.MAX_REWARD,
@@ -138,14 +154,17 @@ class ExperimentOptions(FamilyOptions):
             "paper-literal makes Bernoulli trials, so it needs bounded rewards": (
                 self.algorithm == "paper-literal" and self.reward == "gaussian"
             ),
-            f"budget, stop_at, tolerance and live traffic need the pooled algorithm, not {self.algorithm}": (
+            f"a search, rounds and live traffic need the pooled algorithm, not {self.algorithm}": (
                 pooled and self.algorithm not in (None, "pooled")
             ),
             "method and the other hyperparameters are for a family: give one": (
                 not self.family and (self.method or self.sigma or self.phi_beta)
             ),
+            "rounds is for the pooled algorithm with a horizon": (
+                self.rounds and (self.searches or self.live or self.algorithm not in (None, "pooled"))
+            ),
             "a rule is for elimination, not for the pooled algorithm": self.rule and pooled,
-            "reward_window and min_share are for live traffic, which has no agents, horizon or budget": (
+            "reward_window, min_share and control are for live traffic, which has no agents, horizon or budget": (
                 for_traffic and not self.live
             ),
             "live traffic has no agents, horizon or budget": self.live and (self.searches or self.horizon),
@@ -161,6 +180,16 @@ class Spec(ExperimentOptions):
 
     # An arms table, a list of names, or true means by name.
     arms: Path | list[str] | dict[str, float] | None = option(_EXPERIMENTS, "FILE", "The arms table. Default: a demo.")
+    columns: dict[str, str] | None = option(
+        _EXPERIMENTS,
+        "ROLE=TITLE,...",
+        "Which column is which, as in arm=Variant,trials=Visitors.",
+        parse=titles_by_role,
+    )
+    # A table's path, or any sequence, whose items reach the reward function as they are.
+    cases: Any = option(_EXPERIMENTS, "FILE", "Search on these test cases, a CSV or JSON Lines file.")
+    resume: bool = option(_FLEETS, "", "Go on with a run that was interrupted, or that has more to spend.", False)
+    tasks: int | None = option("simulate", "N", "Draw this many tasks from the spec's meta-prior.", ge=1, le=100_000)
     reward_fn: str | Callable[..., Any] | None = option("run agent", "MODULE:FUNCTION", "Your own reward function.")
     concurrency: int = option(
         "run agent", "N", "Calls of it that each agent keeps going.", 1, ge=1, le=limits.MAX_CONCURRENCY
@@ -176,3 +205,7 @@ class Spec(ExperimentOptions):
     ray: str | None = option("run simulate", "ADDRESS", "Place the work on this Ray cluster.")
     server: str | Path | None = option("run", "URL", "Play on this server, with agents that you start elsewhere.")
     name: str = option("run", "NAME", "What those agents are to be given.", "run")
+
+    @property
+    def searches(self) -> bool:
+        return super().searches or self.cases is not None

@@ -32,7 +32,7 @@ def complete_settings(options: ExperimentOptions, *, real: bool, has_sds: bool =
     """With every default filled in."""
     gaussian = options.reward == "gaussian" or (has_sds and not options.reward and not options.reward_range)
     defaults: dict[str, Any] = {
-        "algorithm": "pooled" if options.searches or options.live else "elimination",
+        "algorithm": "pooled" if options.searches or options.live or options.rounds else "elimination",
         "reward": "gaussian" if gaussian else "bounded",
         "reward_range": None if gaussian else (0, 1),
         "goal": "maximize",

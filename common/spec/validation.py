@@ -61,13 +61,13 @@ def gather_options(spec: SpecFile, options: Mapping[str, Any]) -> tuple[dict[str
 
 def spec_for_server(options: dict[str, Any], origins: dict[str, str]) -> Spec:
     """For `create`. A pooled experiment that is given no size is for live traffic."""
-    sized = options.keys() & {"agents", "horizon", "budget", "stop_at", "tolerance"}
-    pooled = options.get("algorithm") == "pooled" or options.keys() & {"reward_window", "min_share"}
+    sized = options.keys() & {"agents", "horizon", "budget", "stop_at", "tolerance", "top", "cases", "rounds"}
+    pooled = options.get("algorithm") == "pooled" or options.keys() & {"reward_window", "min_share", "control"}
     return validated(Spec, {"live": bool(pooled and not sized)} | options, origins)
 
 
 def _read_options(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
-    """A spec file's options, and the line of each. Its arms table is looked for beside it."""
+    """A spec file's options, and the line of each. Its tables are looked for beside it."""
     if path.suffix.lower() in (".csv", ".tsv"):
         raise InputError(f"{path} is a table, not a spec file; give it as --arms {path}")
     text = read_text(path)
@@ -80,6 +80,7 @@ def _read_options(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
     lines = {line.partition("=")[0].strip(" \t[]"): number for number, line in enumerate(text.splitlines(), 1)}
     options = {key.replace("-", "_"): value for key, value in typed.items()}
     origins = {key.replace("-", "_"): f"{path}, line {lines.get(key, 1)}" for key in typed}
-    if isinstance(options.get("arms"), str):
-        options["arms"] = path.parent / options["arms"]
+    for table in ("arms", "cases"):
+        if isinstance(options.get(table), str):
+            options[table] = path.parent / options[table]
     return options, origins
