@@ -11,3 +11,4 @@ MAX_MESSAGE_BYTES = 128 * 2**20
 MAX_TABLE_BYTES = 64 * 2**20
 # Squares of larger rewards would overflow when summed.
 MAX_REWARD = 1e100
+MAX_SECONDS = 366 * 86_400

@@ -5,11 +5,12 @@ import importlib
 import logging
 import os
 import random
+import resource
 import socket
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import AsyncExitStack, closing, contextmanager
+from contextlib import AsyncExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
@@ -21,6 +22,7 @@ from grpc_reflection.v1alpha import reflection
 
 from brigand.common.algorithms.registry import allow_rule
 from brigand.common.errors import ConflictError, InputError
+from brigand.common.limits import MAX_AGENTS
 from brigand.common.rpc.channels import SERVER_OPTIONS
 from brigand.common.rpc.urls import DEFAULT_LISTEN, resolve, split_address
 from brigand.server.families.prior_client import open_prior_client
@@ -39,6 +41,8 @@ log = logging.getLogger(__name__)
 
 TICK_S = 0.5
 UNWIND_S = 1.0
+# Each agent's connection is an open file. The second is the most that macOS always allows.
+OPEN_FILES_WANTED = (65_536, 10_240)
 
 
 @dataclass
@@ -102,6 +106,7 @@ class Server:
 
     async def _start(self, stack: AsyncExitStack) -> None:
         folder = Path(self.data)
+        _raise_open_files_limit()
         stack.enter_context(_claimed(folder))
         store = stack.enter_context(closing(Store(self.store or folder / "experiments.sqlite")))
         identity = Identity(folder, self.certificate, self.key, insecure=self.insecure)
@@ -119,7 +124,8 @@ class Server:
         health_pb2_grpc.add_HealthServicer_to_server(checkup, server)
         names = {method.path.split("/")[1] for method in handlers} | {health.SERVICE_NAME, reflection.SERVICE_NAME}
         reflection.enable_server_reflection(sorted(names), server)
-        self.address = _bind(server, self, identity)
+        port = _bind(server, self, identity)
+        self.address = self.advertise or f"{_reachable_host(self.listen, None)}:{port}"
         await server.start()
         # Calls under way are cut off, which is safe: their senders repeat them.
         stack.push_async_callback(server.stop, None)
@@ -131,7 +137,20 @@ class Server:
             stack.push_async_callback(
                 _end, asyncio.create_task(_serve_pages(listener, url, identity, control, committer, calls))
             )
-        identity.publish(self.address)
+        identity.publish(self.address, f"{_reachable_host(self.listen, 'localhost:0')}:{port}")
+
+
+def _raise_open_files_limit() -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    for wanted in OPEN_FILES_WANTED:
+        allowed = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
+        if 0 <= soft < allowed:
+            with suppress(ValueError, OSError):
+                resource.setrlimit(resource.RLIMIT_NOFILE, (allowed, hard))
+                soft = allowed
+    if 0 <= soft < MAX_AGENTS:
+        fix = "raise the hard limit (ulimit -Hn, LimitNOFILE in systemd, or --ulimit nofile in Docker)"
+        log.warning("only %d files may be open, so fewer agents than that can connect; for more, %s", soft, fix)
 
 
 @contextmanager
@@ -147,8 +166,8 @@ def _claimed(folder: Path) -> Iterator[None]:
         yield
 
 
-def _bind(server: grpc.aio.Server, options: Server, identity: Identity) -> str:
-    """Returns the address to advertise."""
+def _bind(server: grpc.aio.Server, options: Server, identity: Identity) -> int:
+    """Returns the port."""
     for address in filter(None, (options.listen, options.advertise, options.advertise_pages)):
         split_address(address)
     try:
@@ -159,7 +178,7 @@ def _bind(server: grpc.aio.Server, options: Server, identity: Identity) -> str:
             port = server.add_secure_port(options.listen, grpc.ssl_server_credentials([pair]))
     except RuntimeError:
         raise ConflictError(f"cannot listen on {options.listen}: it is in use, or is not this machine's") from None
-    return options.advertise or f"{_reachable_host(options.listen, None)}:{port}"
+    return port
 
 
 def _reachable_host(bound: str, known_as: str | None) -> str:

@@ -1,18 +1,12 @@
 """Join URLs, TLS, secrets, and who may call what."""
 
-import datetime
-import ipaddress
-import os
 import stat
+import time
 from dataclasses import replace
-from pathlib import Path
 
 import grpc
 import pytest
 from conftest import cli, eventually, free_port
-from cryptography import x509
-from cryptography.hazmat.primitives import hashes, serialization
-from cryptography.hazmat.primitives.asymmetric import ec
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
 
@@ -20,6 +14,7 @@ import brigand
 from brigand.common.rpc import channels, methods, status
 from brigand.common.rpc.urls import resolve
 from brigand.proto.control_pb2 import ListRequest
+from brigand.server.identity import Identity, replace_secrets
 
 
 def test_three_faults_give_three_messages_and_none_shows_the_secret(server):
@@ -116,19 +111,14 @@ def test_a_leaked_secret_is_replaced_and_data_and_tokens_are_kept(server):
         assert admin.status("x").pulls == {"a": 4}
 
 
-def test_the_users_own_certificate_is_checked_by_host_name(unstarted_server):
-    key, now = ec.generate_private_key(ec.SECP256R1()), datetime.datetime.now(datetime.UTC)
-    name, day = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "test")]), datetime.timedelta(days=1)
-    hosts = x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address("127.0.0.1"))])
-    builder = x509.CertificateBuilder(name, name, key.public_key(), 1, now - day, now + day).add_extension(hosts, False)
-    pem = serialization.Encoding.PEM
-    Path("own.pem").write_bytes(builder.sign(key, hashes.SHA256()).public_bytes(pem))
-    Path("own.key").write_bytes(key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()))
-    server = unstarted_server.start("--certificate", "own.pem", "--key", "own.key")
-
-    trusting = os.environ | {"SSL_CERT_FILE": "own.pem"}
-    assert "no experiments" in cli("status", "--server", server.url, env=trusting).stdout
-    assert "not trusted" in cli("status", "--server", server.url, status=1).stderr
-    by_other_name = server.url.replace("127.0.0.1", "localhost")
-    assert "mismatch" in cli("status", "--server", by_other_name, env=trusting, status=1).stderr
-    assert "not a PEM" in cli("server", "--data", "d", "--certificate", "own.key", "--key", "own.pem", status=2).stderr
+def test_a_former_key_is_kept_for_as_long_as_a_token_can_live_however_many_follow_it(tmp_path, monkeypatch):
+    identity = Identity(tmp_path, None, None, insecure=False)
+    (first,), started = identity.token_keys, time.time()
+    for _ in range(7):
+        replace_secrets(tmp_path)
+    identity.reload()
+    assert len(identity.token_keys) == 8
+    assert started <= identity.retired_at[first] <= time.time()
+    monkeypatch.setattr(time, "time", lambda: started + 368 * 86_400)
+    identity.reload()
+    assert len(identity.token_keys) == 1

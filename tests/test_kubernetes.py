@@ -34,6 +34,7 @@ def test_the_advertised_address_leads_to_the_server_and_to_no_agent():
     assert f"--advertise={service['metadata']['name']}:{port['port']}" in server["args"]
     [target] = [each["containerPort"] for each in server["ports"] if each["name"] == port["targetPort"]]
     assert f"--listen=0.0.0.0:{target}" in server["args"]
+    assert service["spec"]["clusterIP"] == "None"
     selector = service["spec"]["selector"].items()
     assert selector <= pod_of("StatefulSet")["metadata"]["labels"].items()
     assert not selector <= pod_of("Job")["metadata"]["labels"].items()

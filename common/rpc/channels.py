@@ -1,8 +1,6 @@
 """gRPC's options for both ends of a connection, set in one place."""
 
 import os
-import ssl
-from pathlib import Path
 
 import grpc
 
@@ -47,13 +45,14 @@ CLIENT_OPTIONS = [
 
 
 def channel_arguments(url: JoinUrl) -> tuple[grpc.ChannelCredentials, list[tuple[str, int | str]]]:
-    """gRPC reports a wrong certificate as an outage, so it is looked at first; a pinned one then becomes the root."""
+    """gRPC reports a wrong certificate as an outage, so it is checked first, as for the other transport.
+
+    gRPC's roots are then what that check relied on, so both trust the same.
+    """
     with tls.connect(url) as connection:
-        if url.fingerprint:
-            credentials = grpc.ssl_channel_credentials(tls.certificate_of(connection).encode())
-            return credentials, [*CLIENT_OPTIONS, ("grpc.ssl_target_name_override", tls.CERTIFICATE_NAME)]
-    roots = ssl.get_default_verify_paths().cafile
-    return grpc.ssl_channel_credentials(Path(roots).read_bytes() if roots else None), [*CLIENT_OPTIONS]
+        credentials = grpc.ssl_channel_credentials(tls.roots_of(connection).encode())
+    pinned = [("grpc.ssl_target_name_override", tls.CERTIFICATE_NAME)] if url.fingerprint else []
+    return credentials, [*CLIENT_OPTIONS, *pinned]
 
 
 def open_channel(url: JoinUrl) -> grpc.Channel:

@@ -3,6 +3,7 @@
 import logging
 import queue
 import random
+import re
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -11,7 +12,7 @@ from typing import Any, TypeVar
 
 import grpc
 
-from brigand.common.errors import AccessError, BrigandError, UnavailableError
+from brigand.common.errors import BrigandError, UnavailableError
 from brigand.common.rpc import channels, status
 from brigand.common.rpc.methods import Method, Reply, Request
 from brigand.common.rpc.urls import JoinUrl, ServerUrl, resolve
@@ -43,8 +44,11 @@ class _Channel:
         self._callers: dict[Method[Any, Any], Callable[[Any], Any]] = {}
 
     def bound(self, kind: str, method: Method[Any, Any]) -> Callable[[Any], Any]:
+        """A stream has no deadline: it lasts as long as its agent, and pings tell whether the peer is there."""
         call = getattr(self._grpc, kind)(method.path, method.request.SerializeToString, method.reply.FromString)
-        return partial(call, timeout=method.deadline_s, metadata=status.metadata_for(self.url))
+        return partial(
+            call, timeout=method.deadline_s if kind == "unary_unary" else None, metadata=status.metadata_for(self.url)
+        )
 
     def caller(self, method: Method[Any, Any]) -> Callable[[Any], Any]:
         if method not in self._callers:
@@ -111,10 +115,13 @@ class Connection:
     def _failed(self, channel: _Channel, failure: Exception) -> BrigandError:
         if not isinstance(failure, grpc.RpcError):
             return status.unreachable(channel.url.address, "the connection was closed")
-        code, details = failure.code().value[0], failure.details() or ""
+        details = failure.details() or ""
         from_server = any(entry.key == status.FROM_SERVER[0] for entry in failure.trailing_metadata() or ())
-        error = status.error_of(code, details, channel.url, self._server, from_server=from_server)
-        if isinstance(error, UnavailableError | AccessError):
+        # grpcio gives a proxy's HTTP status only in words.
+        http = None if from_server else re.search(r"http2 header with status: (\d+)", details)
+        ending = status.CallEnding(failure.code().value[0], details, from_server, int(http[1]) if http else 200)
+        error = ending.error(channel.url, self._server)
+        if status.needs_new_connection(error):
             self._drop(channel)
         return error
 

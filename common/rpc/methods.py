@@ -24,18 +24,19 @@ class Method(Generic[Request, Reply]):
     deadline_s: float = 60.0
     # Its requests and replies take turns on a stream that stays open.
     conversation: bool = False
+    package: str = "brigand.v1"
 
     @property
     def path(self) -> str:
-        return f"/brigand.v1.{self.name}"
+        return f"/{self.package}.{self.name}"
 
 
 # A server's answer to each method: a coroutine function or, for a stream of replies, an async generator.
 Handlers = dict[Method[Any, Any], Callable[[Any], Any]]
 
 JOIN = Method("Rounds/Join", rounds.JoinRequest, rounds.Welcome)
-ATTEND = Method("Rounds/Attend", rounds.Seat, rounds.Notice, deadline_s=86_400)
-EXCHANGE = Method("Rounds/Exchange", rounds.Report, rounds.Directive, deadline_s=86_400, conversation=True)
+ATTEND = Method("Rounds/Attend", rounds.Seat, rounds.Notice)
+EXCHANGE = Method("Rounds/Exchange", rounds.Report, rounds.Directive, conversation=True)
 
 
 CREATE = Method("Experiments/Create", Definition, Empty)

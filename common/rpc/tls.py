@@ -13,13 +13,20 @@ CERTIFICATE_NAME = "brigand"
 CONNECT_TIMEOUT_S = 4.0
 
 
-def fingerprint_of(certificate_pem: str) -> str:
-    return hashlib.sha256(ssl.PEM_cert_to_DER_cert(certificate_pem)).hexdigest()
+def fingerprint_of(certificate_der: bytes) -> str:
+    return hashlib.sha256(certificate_der).hexdigest()
 
 
-def certificate_of(connection: socket.socket) -> str:
+def _peer_certificate(connection: socket.socket) -> bytes:
     assert isinstance(connection, ssl.SSLSocket)
-    return ssl.DER_cert_to_PEM_cert(connection.getpeercert(binary_form=True) or b"")
+    return connection.getpeercert(binary_form=True) or b""
+
+
+def roots_of(connection: socket.socket) -> str:
+    """As PEM: the certificate that passed, and the authorities loaded to check it, from SSL_CERT_DIR too."""
+    assert isinstance(connection, ssl.SSLSocket)
+    trusted = [_peer_certificate(connection), *connection.context.get_ca_certs(binary_form=True)]
+    return "".join(map(ssl.DER_cert_to_PEM_cert, trusted))
 
 
 def connect(url: JoinUrl) -> socket.socket:
@@ -32,12 +39,12 @@ def connect(url: JoinUrl) -> socket.socket:
         fix = (
             "start the server with --advertise and a host that it names"
             if "mismatch" in error.verify_message
-            else "if a private authority signed it, name its file in SSL_CERT_FILE"
+            else "if a private authority signed it, name its file in SSL_CERT_FILE, or its folder in SSL_CERT_DIR"
         )
         raise AccessError(f"the certificate at {url.address} is not trusted ({error.verify_message}); {fix}") from None
     except (OSError, UnicodeError) as error:
         raise unreachable(url.address, error) from None
-    if url.fingerprint and fingerprint_of(certificate_of(connection)) != url.fingerprint:
+    if url.fingerprint and fingerprint_of(_peer_certificate(connection)) != url.fingerprint:
         connection.close()
         raise AccessError(
             f"the certificate at {url.address} does not match the join URL's fingerprint, so the secret was not sent; "

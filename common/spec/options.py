@@ -22,7 +22,7 @@ DEFAULT_HORIZON = 100_000
 DEFAULT_REAL_HORIZON = 1_000
 
 _EXPERIMENTS, _FLEETS = "run simulate create", "run create"
-_SECONDS: dict[str, Any] = {"gt": 0, "le": 366 * 86_400}
+_SECONDS: dict[str, Any] = {"gt": 0, "le": limits.MAX_SECONDS}
 _SCALE: dict[str, Any] = {"ge": 1e-50, "le": 1e50}
 
 

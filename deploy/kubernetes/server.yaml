@@ -4,6 +4,8 @@ kind: Service
 metadata:
   name: brigand
 spec:
+  # Headless, so the name leads straight to the pod, also from inside it, where a cluster IP needs hairpin mode.
+  clusterIP: None
   selector: {app.kubernetes.io/name: brigand, app.kubernetes.io/component: server}
   # There is no other server to turn to, and one that is not ready, as on a full disk, can still say why.
   publishNotReadyAddresses: true

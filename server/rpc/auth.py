@@ -13,7 +13,7 @@ from google.protobuf.message import DecodeError
 from brigand.common.errors import BrigandError
 from brigand.common.rpc.channels import status_of
 from brigand.common.rpc.methods import Method
-from brigand.common.rpc.status import FROM_SERVER, PROTOCOL, PROTOCOL_HEADER
+from brigand.common.rpc.status import FROM_SERVER, PROTOCOL, PROTOCOL_HEADER, details_of
 from brigand.server.identity import Identity
 
 log = logging.getLogger(__name__)
@@ -63,7 +63,7 @@ class AuthInterceptor(grpc.aio.ServerInterceptor):
 
 def _refusal(status: grpc.StatusCode, why: str) -> Any:
     async def refuse(_: Any, context: Any) -> None:
-        await context.abort(status, why)
+        await context.abort(status, why, (FROM_SERVER,))
 
     # As a stream, it is refused before any of its body is read.
     return grpc.stream_stream_rpc_method_handler(refuse)
@@ -100,7 +100,7 @@ def _handler(method: Method[Any, Any], answer: Callable[[Any], Any], identity: I
 
 async def _abort(context: Any, method: Method[Any, Any], error: Exception) -> None:
     if isinstance(error, BrigandError):
-        await context.abort(status_of(error), str(error), (FROM_SERVER,))
+        await context.abort(status_of(error), details_of(error), (FROM_SERVER,))
     if isinstance(error, DecodeError):
         await context.abort(grpc.StatusCode.INVALID_ARGUMENT, f"that is not a {method.request.__name__} message")
     log.error("%s failed", method.name, exc_info=error)
