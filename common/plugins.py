@@ -9,11 +9,16 @@ from brigand.common.errors import InputError
 
 
 def load(name: str) -> Any:
-    """The object named `module:attribute`. A module in the working directory is found."""
+    """The object named `module:attribute`. A module in the working directory is found.
+
+    With `FOLDER/./module:attribute`, as a spec file's reward function is named, that folder is looked in first.
+    """
     if ":" not in name:
         raise InputError(f"{name!r} must be written module:name, as in rewards:score")
-    if str(Path.cwd()) not in sys.path:
-        sys.path.insert(0, str(Path.cwd()))
+    folder, _, name = name.rpartition("/./")
+    for place in (Path.cwd(), Path(folder).resolve()):
+        if str(place) not in sys.path:
+            sys.path.insert(0, str(place))
     module, _, attribute = name.rpartition(":")
     try:
         found = pkgutil.resolve_name(f"{module.removesuffix('.py').replace('/', '.')}:{attribute}")
