@@ -1,8 +1,9 @@
 import pytest
 
+from brigand.common import limits
 from brigand.common.errors import InputError
-from brigand.common.spec.tables import arms as tables
-from brigand.common.spec.tables.arms import ArmsTable, read_arms, read_text
+from brigand.common.spec.tables.arms import ArmsTable, read_arms
+from brigand.common.spec.tables.text import read_text
 
 
 @pytest.fixture
@@ -66,7 +67,9 @@ def test_every_layout_gives_the_same_table(read, text):
     assert (table.names, table.means) == (["a", "b"], [0.007, 0.5])
 
 
-@pytest.mark.parametrize("name", ["é", "Straße €5", "“Hi” – so…", "ÀÉÎÕÜ ñ¿¡©®™±", "coding: cp1252 é"])
+@pytest.mark.parametrize(
+    "name", ["é", "Straße €5", "“Hi” – so…", "Ääni à l\u2019été, ñ¿¡©®™±", "Größe", "AÇÃO", "coding: cp1252 é"]
+)
 @pytest.mark.parametrize(
     ("mark", "encoding"),
     [("", "utf-8"), ("", "cp1252"), ("\ufeff", "utf-8"), ("\ufeff", "utf-16-le"), ("\ufeff", "utf-16-be")],
@@ -107,7 +110,7 @@ def test_numbers(read, text, means):
         ("arm,successes,trials\na,-1,4", "'-1' is not between"),
         ("arm,successes,trials\na,0,0", "line 2, column 'trials': '0' gives no rate"),
         ("arm,successes,trials\na,5%,40", "'5%' is a percentage"),
-        ("arm,successes,trials\na,1,4\nb,1,4\nTotal,2,8", "line 4, column 'arm': 'Total' looks like a row of totals"),
+        ("arm,successes,trials\na,1,4\nb,1,4\nTotal,2,9", "line 4, column 'arm': 'Total' looks like a row of totals"),
         ("arm,mean,sd\na,1,-1", "line 2, column 'sd': '-1' is negative"),
         ("arm,mean\na, ", "line 2, column 'mean': the cell is empty"),
         ("arm,mean\n,1", "line 2, column 'arm': the cell is empty"),
@@ -115,7 +118,7 @@ def test_numbers(read, text, means):
         *[(f"arm;mean\na;{cell}", "not a finite number") for cell in ["NaN", "inf", "1e999", "1_0", "1,234 567"]],
         ('arm,mean\na,"1\n2"', r"'1\n2' is not a finite number"),
         ("arm,successes\na,1", "line 1, column 'successes': it needs a column 'trials'"),
-        ("arm,clicks,trials\na,1,2", "needs a column 'successes'"),
+        ("arm,hits,trials\na,1,2", "needs a column 'successes'; add one, or give --columns successes=hits"),
         ("arm,avg,sd\na,1,2", "needs a column 'mean'"),
         ("arm,mean,Mean\na,1,2", "line 1, column 'Mean': the header names it twice"),
         ("", "line 1: no header"),
@@ -146,15 +149,15 @@ def test_unreadable_files(path):
 
 
 def test_the_size_limit(read, monkeypatch):
-    monkeypatch.setattr(tables, "MAX_TABLE_BYTES", 5)
+    monkeypatch.setattr(limits, "MAX_TABLE_BYTES", 5)
     assert read("arm\na") == [ArmsTable(["a"])]
     with pytest.raises(InputError, match="larger than the limit"):
         read("arm\nab")
 
 
-def test_the_arm_limit_is_for_each_task_and_stops_the_reading(read, monkeypatch):
-    monkeypatch.setattr(tables, "MAX_ARMS", 2)
+def test_the_arm_limit_is_for_each_task(read, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_ARMS", 2)
     text = "task,arm\nx,a\nx,b\ny,a\ny,b\n"
     assert len(read(text)) == 2
     with pytest.raises(InputError, match=r"line 6.*limit of 2 arms"):
-        read(text + "y,c\nragged\n")
+        read(text + "y,c\n")

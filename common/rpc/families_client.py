@@ -1,8 +1,9 @@
 """Looking at, seeding and forgetting families, whether a server keeps them or a folder does."""
 
 import os
+import struct
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Protocol
 
 from brigand.common import limits
@@ -14,10 +15,11 @@ from brigand.proto.families_pb2 import Family, FamilyQuery, History, Task
 
 if TYPE_CHECKING:
     from brigand.common.spec.tables.arms import ArmsTable
+    from brigand.common.spec.tables.sources import Source
 
 MAX_PULLS = 1000 * limits.MAX_HORIZON
 # An import goes in calls of about this many rows, between which the service is free for experiments.
-IMPORT_ROWS = 2_000
+IMPORT_ROWS = 20_000
 
 
 class PriorService(Protocol):
@@ -34,27 +36,36 @@ class Families:
 
     def show(self, name: str, *, simulated: bool | None = None) -> Result:
         """With `priors`: each arm's `mean`, `sd` and `worth` in pulls; and `new_arm`: the same for one never seen."""
-        lesson = self._service.call(methods.SHOW_FAMILY, FamilyQuery(family=_checked(name), simulated=simulated))
-        prior, beliefs = lesson.prior, []
+        shown = self._service.call(methods.SHOW_FAMILY, FamilyQuery(family=_checked(name), simulated=simulated))
+        prior, beliefs = shown.prior, []
         for mean, variance in zip(prior.means, prior.variances, strict=True):
             worth = prior.noise / variance if prior.noise else mean * (1 - mean) / variance - 1
             beliefs.append(Result(mean=mean, sd=variance**0.5, worth=worth))
         return Result(
-            described(lesson.family),
-            prior_for="simulated" if lesson.simulated else "real",
-            priors=dict(zip(lesson.arms, beliefs, strict=False)),
+            described(shown.family),
+            prior_for="simulated" if shown.simulated else "real",
+            priors=dict(zip(shown.arms, beliefs, strict=False)),
             new_arm=beliefs[-1] if beliefs else None,
         )
 
-    def import_table(self, name: str, table: str | os.PathLike[str]) -> Result:
-        """The numbers of tasks `added`, `replaced` and `unchanged`. A task is known by its name."""
-        from brigand.common.spec.tables.arms import read_arms
+    def import_table(self, name: str, table: "Source", columns: Mapping[str, str] | str | None = None) -> Result:
+        """From a file, a frame or a list of dicts. The numbers of tasks `added`, `replaced` and `unchanged`.
 
-        tables = read_arms(table, needs_rates=False)
+        A task is known by its name.
+        """
+        from brigand.common.spec.options import Spec
+        from brigand.common.spec.tables.arms import read_arms
+        from brigand.common.spec.validation import validated
+
+        tables = read_arms(table, validated(Spec, {"columns": columns}).columns, needs_rates=False)
+        origin = table if isinstance(table, str | os.PathLike) else "the table"
         if tables[0].task is None or tables[0].successes is None:
-            raise InputError(f"{table}: a table of past experiments needs the columns task, arm, successes and trials")
+            raise InputError(
+                f"{origin}: a table of past experiments needs the columns task, arm, successes and trials; "
+                "if yours have other titles, say which is which, as in --columns task=Campaign"
+            )
         counts = Counter[str]()
-        for history in _histories(_checked(name), [_task(past, table) for past in tables]):
+        for history in _histories(_checked(name), [_task(past, origin) for past in tables]):
             receipt = self._service.call(methods.IMPORT, history)
             counts.update(added=receipt.added, replaced=receipt.replaced, unchanged=receipt.unchanged)
         return Result(name=name, **counts)
@@ -70,22 +81,20 @@ def described(family: Family) -> Result:
 
 
 def _checked(name: str) -> str:
-    # Imported here, as NumPy is below, since a Client that never touches a family starts sooner without.
+    # Imported here, since a Client that never touches a family starts sooner without.
     from brigand.common.spec.definition import check_name
 
     check_name(name)
     return name
 
 
-def _task(past: "ArmsTable", path: str | os.PathLike[str]) -> Task:
-    import numpy as np
-
-    from brigand.common.stats.packing import pack_rows
-
-    trials = np.array(past.trials)
-    if trials.max() > MAX_PULLS:
-        raise InputError(f"{path}: task {past.task!r} has more than the limit of {MAX_PULLS:,} trials of an arm")
-    return Task(name=past.task or "", arms=past.names, table=pack_rows([trials, np.array(past.successes), 0 * trials]))
+def _task(past: "ArmsTable", origin: str | os.PathLike[str]) -> Task:
+    trials, successes = past.trials or [], past.successes or []
+    if max(trials) > MAX_PULLS:
+        raise InputError(f"{origin}: task {past.task!r} has more than the limit of {MAX_PULLS:,} trials of an arm")
+    # As `pack_rows` would pack them, with no sums of squares. NumPy is slow on so few numbers.
+    table = struct.pack(f"<{2 * len(trials)}d{8 * len(trials)}x", *trials, *successes)
+    return Task(name=past.task or "", arms=past.names, table=table)
 
 
 def _histories(family: str, tasks: list[Task]) -> Iterator[History]:
@@ -95,5 +104,5 @@ def _histories(family: str, tasks: list[Task]) -> Iterator[History]:
             yield history
             history, rows = History(family=family), 0
         history.tasks.append(task)
-        rows += len(task.arms)
+        rows += max(len(task.arms), task.ByteSize() // 100)  # So that long names make no call of over about 2 MB.
     yield history

@@ -1,6 +1,7 @@
 """Options as users give them, from a file, flags or Python: gathered and checked, with one line for any fault."""
 
 import difflib
+import os
 import re
 import tomllib
 from collections.abc import Callable, Collection, Mapping
@@ -11,8 +12,9 @@ from typing import Any, TypeVar
 from pydantic import TypeAdapter, ValidationError
 
 from brigand.common.errors import InputError
-from brigand.common.spec.options import FamilyOptions, Spec, SpecFile
-from brigand.common.spec.tables.arms import read_text
+from brigand.common.spec.options import FamilyOptions, Spec, SpecFile, TableInMemory, comma_separated
+from brigand.common.spec.tables.sources import SUFFIXES, is_table
+from brigand.common.spec.tables.text import normalize_name, read_text
 
 Model = TypeVar("Model", bound=FamilyOptions)
 _adapter: Callable[[type], TypeAdapter[Any]] = cache(TypeAdapter)
@@ -22,6 +24,7 @@ def validated(model: type[Model], options: Mapping[str, Any], origins: Mapping[s
     """`origins` names the place, such as a file's line, that each option came from."""
     declared = model.__dataclass_fields__
     parsers = {key: each.metadata["parse"] for key, each in declared.items() if "parse" in each.metadata}
+    parsers["arms"] = _arms
     try:
         checked: Model = _adapter(model).validate_python(
             {key: parsers[key](value) if key in parsers else value for key, value in options.items()}
@@ -32,6 +35,18 @@ def validated(model: type[Model], options: Mapping[str, Any], origins: Mapping[s
         if applies:
             raise InputError(fault)
     return checked
+
+
+def _arms(value: Any, folder: Path = Path()) -> Any:
+    """Text is a table's path or, if it has commas and cannot be one, a list of names."""
+    if is_table(value):
+        return TableInMemory(value)
+    if not isinstance(value, str):
+        return value
+    # Unlike Path's method, this one does not raise for a long list.
+    if "," not in value or value.lower().endswith(SUFFIXES) or os.path.exists(folder / value):  # noqa: PTH110
+        return folder / value
+    return comma_separated(normalize_name(value))
 
 
 def _refusal(
@@ -68,7 +83,7 @@ def spec_for_server(options: dict[str, Any], origins: dict[str, str]) -> Spec:
 
 def _read_options(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
     """A spec file's options, and the line of each. Its tables are looked for beside it."""
-    if path.suffix.lower() in (".csv", ".tsv"):
+    if path.suffix.lower() in SUFFIXES:
         raise InputError(f"{path} is a table, not a spec file; give it as --arms {path}")
     text = read_text(path)
     try:
@@ -80,7 +95,8 @@ def _read_options(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
     lines = {line.partition("=")[0].strip(" \t[]"): number for number, line in enumerate(text.splitlines(), 1)}
     options = {key.replace("-", "_"): value for key, value in typed.items()}
     origins = {key.replace("-", "_"): f"{path}, line {lines.get(key, 1)}" for key in typed}
-    for table in ("arms", "cases"):
-        if isinstance(options.get(table), str):
-            options[table] = path.parent / options[table]
+    if isinstance(options.get("arms"), str):
+        options["arms"] = _arms(options["arms"], path.parent)
+    if isinstance(options.get("cases"), str):
+        options["cases"] = path.parent / options["cases"]
     return options, origins

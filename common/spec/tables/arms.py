@@ -1,27 +1,38 @@
-"""Arms tables, read as people save them. Whatever is wrong or in doubt is refused with its place and its fix."""
+"""Arms tables, read as people have them. Whatever is wrong or in doubt is refused with its place and its fix."""
 
-import csv
-import io
-import math
-import os
-from collections import defaultdict
-from collections.abc import Iterator
+import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from itertools import chain, islice
-from pathlib import Path
+from itertools import pairwise
 
-from charset_normalizer import from_bytes
+import numpy as np
+from numpy.typing import NDArray
 
-from brigand.common.errors import InputError
-from brigand.common.limits import MAX_ARM_NAME_CHARS, MAX_ARMS, MAX_NAME_CHARS, MAX_TABLE_BYTES
-from brigand.common.spec.tables.cells import Numbers
+from brigand.common import limits
+from brigand.common.spec.tables.groups import Groups
+from brigand.common.spec.tables.roles import Roles, header_score
+from brigand.common.spec.tables.sheet import Column
+from brigand.common.spec.tables.sources import Source, open_sheet, tell
+from brigand.common.spec.tables.values import Floats, Indices, Values
 
-_ENCODINGS = ["utf_8", "utf_16", "cp1252"]
-_KNOWN_COLUMNS = {"task", "arm", "mean", "sd", "successes", "trials"}
-# The tab is first because a header of `arm` alone fits them all, and names are likelier to hold any of the others.
-_DELIMITERS = "\t,;|"
-_HEADER_SEARCH_LINES = 100
-_TOTALS = {"total", "totals", "grand total"}
+_NUMBERS = ("mean", "sd", "successes", "trials")
+_TOTALS = re.compile(r"(?:grand )?totals?(?::.*)?", re.IGNORECASE)
+
+
+@dataclass(frozen=True, eq=False)
+class Recorded:
+    """Results of arms on shared cases. The arrays have an entry for each pair that was tried, by arm and then case."""
+
+    cases: list[str]
+    arm: Indices
+    case: Indices
+    reward: Floats  # The mean of the pair's calls that gave one; NaN if all failed.
+
+    def matrix(self) -> Floats:
+        """Arms by cases, with NaN where there is no reward."""
+        rewards = np.full((self.arm[-1] + 1, len(self.cases)), np.nan)
+        rewards[self.arm, self.case] = self.reward
+        return rewards
 
 
 @dataclass(frozen=True)
@@ -35,206 +46,206 @@ class ArmsTable:
     trials: list[float] | None = None
     columns: dict[str, list[str]] = field(default_factory=dict)  # all but `arm` and `task`, for the reward function
     task: str | None = None
+    recorded: Recorded | None = None
+    reading: str = ""  # How the table was read, where that is not plain from its header.
 
 
-def read_text(path: str | os.PathLike[str]) -> str:
-    """The text of a file in UTF-8, UTF-16 or Windows-1252, without its byte-order mark."""
-    try:
-        with Path(path).open("rb") as file:
-            data = file.read(MAX_TABLE_BYTES + 1)
-    except OSError as error:
-        raise InputError(f"{path}: cannot be read ({error.strerror}); check the path and its permissions") from error
-    if len(data) > MAX_TABLE_BYTES:
-        raise InputError(f"{path}: is larger than the limit of {MAX_TABLE_BYTES // 2**20} MiB; split or shorten it")
-    # Names are not prose, and judged as prose they get the wrong encoding. A one-byte sample and no threshold leave
-    # nothing to judge, so the first candidate that decodes the whole file wins.
-    match = from_bytes(
-        data, cp_isolation=_ENCODINGS, steps=1, chunk_size=1, threshold=math.inf, preemptive_behaviour=False
-    ).best()
-    if match is None or "\0" in str(match):
-        raise InputError(f"{path}: is not a text file; save it as UTF-8 text (in a spreadsheet, as 'CSV UTF-8')")
-    return str(match)
-
-
-def read_arms(path: str | os.PathLike[str], *, needs_rates: bool = True) -> list[ArmsTable]:
+def read_arms(
+    source: Source, columns: Mapping[str, str] | None = None, *, needs_rates: bool = True, real: bool = False
+) -> list[ArmsTable]:
     """One table for each task, in order of first appearance; a single one when there is no `task` column.
 
-    Unless it `needs_rates`, an arm may have no trials, as one that a past experiment never showed.
+    Unless it `needs_rates`, an arm may have no trials, as one that a past experiment never showed. Where rewards are
+    `real`, only our own words stand for numbers, since the other columns are the reward function's.
     """
-    sheet = _Sheet(path)
-    tasks = _read_tasks(sheet)
-    measures = sheet.numbers("mean", "sd", counts=False)
-    counts = sheet.numbers("successes", "trials", counts=True) if "successes" in sheet.known else {}
-    last = len(sheet.rows) - 1
-    if last and (measures or counts) and sheet.cell(last, "arm").lower() in _TOTALS:
-        raise sheet.cell_error(last, "arm", "looks like a row of totals; delete it, or move it up if it is an arm")
-    for row, sd in enumerate(measures.get("sd", [])):
-        if sd < 0:
-            raise sheet.cell_error(row, "sd", "is negative; write a standard deviation of 0 or more")
-    rates = _rates(sheet, counts["successes"], counts["trials"], needs_rates) if counts else None
-    numbers = [measures.get("mean", rates), measures.get("sd"), counts.get("successes"), counts.get("trials")]
-    passed_on = {title: at for at, title in enumerate(sheet.titles) if title.lower() not in ("", "arm", "task")}
-
-    tables = []
-    for task, arms in tasks.items():
-        rows = arms.values()
-        means, sds, successes, trials = [column and [column[row] for row in rows] for column in numbers]
-        columns = {title: [sheet.rows[row][at] for row in rows] for title, at in passed_on.items()}
-        tables.append(ArmsTable(list(arms), means, sds, successes, trials, columns, task))
-    return tables
+    return _Reader(source, columns or {}, needs_rates=needs_rates, real=real).tables()
 
 
-class _Sheet:
-    """A file's header and rows, and the errors that point into them. Rows are numbered from 0, empty ones left out."""
+class _Reader:
+    """Groups the rows by task and arm. Each number is then one for each group: its only row's, or a sum of its rows."""
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = path
-        self.rows: list[list[str]] = []
-        self.lines: list[int] = []  # where each row starts in the file
-        # The default would refuse a prompt of 128 KiB. The setting is the whole process's, so it is never lowered.
-        csv.field_size_limit(max(csv.field_size_limit(), MAX_TABLE_BYTES))
-        text = io.StringIO(read_text(path), newline=None)
-        top = list(islice(text, _HEADER_SEARCH_LINES))
-        skipped, self.delimiter, padded = self._find_header(top)
-        self._records = self._split(chain(top[skipped:], text), skipped + 1, padded)
-        self.header_line, header = next(self._records)
-        self._header_cells = len(header)
-        self.titles = [cell.strip() for cell in header]
-        while not self.titles[-1]:
-            self.titles.pop()
-        self.known = {title.lower(): at for at, title in enumerate(self.titles) if title.lower() in _KNOWN_COLUMNS}
-        self._check_header()
+    def __init__(self, source: Source, given: Mapping[str, str], *, needs_rates: bool, real: bool) -> None:
+        self._sheet = sheet = open_sheet(source, header_score(given))
+        self._roles = roles = Roles(sheet, given, numbers=not real)
+        self._values, self._needs_rates = Values(sheet, roles), needs_rates
+        self._prefetch()
+        self._arms = self._values.names("arm")
+        rows = len(self._arms.codes)
+        self._tasks = self._values.names("task") if "task" in roles else None
+        if self._tasks and roles.is_inferred("task") and len(self._tasks.values) == rows > 1:
+            # One arm is no experiment, so this column is something else.
+            self._tasks = None
+            roles.drop("task")
+        self._task_codes = self._tasks.codes if self._tasks else np.zeros(rows, np.intp)
+        self._groups = Groups(self._task_codes, self._arms.codes) if self._tasks else Groups(self._arms.codes)
+        self._summed = self._groups.count < rows
+        if self._summed:
+            roles.find_outcomes()
+            self._check_repeats()
+        else:
+            roles.drop("per")
+        if roles.doubts:
+            raise roles.doubt()
+        self._kept = np.ones(self._groups.count, bool)
+        self._pairs: tuple[list[str], Indices, Indices, Floats] | None = None
 
-    def load(self) -> Iterator[int]:
-        """Reads the rows, yielding each one's number, so that the caller can stop at a limit."""
-        width = len(self.titles)
-        # Spare empty cells are harmless, unless the last column may be empty: then they can hide a stray delimiter.
-        may_overhang = self.titles[-1].lower() in self.known
-        for line, cells in self._records:
-            overhangs = len(cells) > self._header_cells and not may_overhang
-            if len(cells) < width or overhangs or "".join(cells[width:]).strip():
-                raise self.error(
-                    line,
-                    f"the row does not fit the header (cells: {len(cells)}, columns: {width}); "
-                    f"give it one cell for each column, with double quotes around any that holds {self.delimiter!r}",
-                )
-            self.rows.append(cells)
-            self.lines.append(line)
-            yield len(self.rows) - 1
+    def _prefetch(self) -> None:
+        text = [at for role, at in self._roles.items() if role not in ("reward", "per")]
+        reward = self._roles.get("reward", self._roles.usual("reward"))
+        if reward is not None and self._sheet.delimiter != ",":
+            # Only beside commas is 1.234 surely a decimal.
+            text, reward = [*text, reward], None
+        self._sheet.prefetch(text, reward)
 
-    def cell(self, row: int, column: str) -> str:
-        if cell := self.rows[row][self.known[column]].strip():
-            return cell
-        raise self.error(self.lines[row], "the cell is empty; fill it in or delete the row", column)
+    def _check_repeats(self) -> None:
+        """Rows of one arm are summed only where something shows that they are not a mistake."""
+        sheet, roles, repeat = self._sheet, self._roles, None
+        more: dict[str, int | None] = {}
+        if "successes" in roles and "mean" not in roles:
+            if roles.given.get("per"):
+                return
+            sheet.prefetch(roles.unread())
+            keys = [self._groups.of_row]
+            if "per" in roles and len(sheet.column(roles["per"]).values) > 1:
+                keys += [sheet.column(at).codes for at in (roles["per"], *roles.unread())]
+                if not (repeat := Groups(*keys).first_repeat()):
+                    return
+            splits = {at: Groups(keys[0], sheet.column(at).codes).count for at in roles.unread()}
+            if max(splits.values(), default=0) > self._groups.count or repeat:
+                more = {"per": roles["per"] if repeat else max(splits, key=splits.__getitem__)}
+        elif "reward" in roles and "mean" not in roles:
+            most_repeat = len(self._arms.codes) >= 2 * self._groups.count
+            if most_repeat or roles.keys() & {"case", "per"} or "reward" in roles.given:
+                return
+            more = {"reward": roles["reward"]}
+        elif (reward := roles.likeliest_reward()) is not None and "trials" not in roles:
+            more = {"reward": reward}
+        if roles.doubts:
+            raise roles.doubt(**more)
+        row, earlier = repeat or self._groups.first_repeat() or (0, 0)
+        fix = f", or sum an arm's rows with {roles.option(**more)}" if more else ""
+        raise sheet.cell_error(row, roles["arm"], f"is already on {sheet.place(earlier)}; rename or delete one{fix}")
 
-    def numbers(self, *columns: str, counts: bool) -> dict[str, list[float]]:
-        """The values of those of the columns that exist, read in one notation."""
-        rows = range(len(self.rows))
-        cells = {column: [self.cell(row, column) for row in rows] for column in columns if column in self.known}
-        reader = Numbers(chain.from_iterable(cells.values()), counts=counts, delimiter=self.delimiter)
-        values: dict[str, list[float]] = {column: [] for column in cells}
-        for column in cells:
-            for row, cell in enumerate(cells[column]):
-                try:
-                    values[column].append(reader.read(cell))
-                except ValueError as fault:
-                    raise self.cell_error(row, column, str(fault)) from None
-        return values
+    def tables(self) -> list[ArmsTable]:
+        roles, groups = self._roles, self._groups
+        has_rewards = "reward" in roles and (self._summed or "case" in roles or "reward" in roles.given)
+        if has_rewards and not roles.keys() & {"mean", "successes"}:
+            numbers = self._from_rewards()
+        else:
+            roles.drop("reward", "case")
+            numbers = self._from_summaries()
+        self._check_names()
+        # By task, and within one as the file has them.
+        order = np.lexsort((groups.first_rows, self._task_codes[groups.first_rows]))
+        order = order[self._kept[order]]
+        rows = groups.first_rows[order]
+        tasks = self._task_codes[rows]
+        edges = [0, *(np.flatnonzero(np.diff(tasks)) + 1).tolist(), len(rows)]
+        for start, end in pairwise(edges):
+            if end - start > limits.MAX_ARMS:
+                fault = f"is past the limit of {limits.MAX_ARMS:,} arms an experiment; use fewer"
+                raise self._sheet.cell_error(rows[start + limits.MAX_ARMS], roles["arm"], fault)
 
-    def error(self, line: int, fault: str, column: str | None = None) -> InputError:
-        place = f"line {line}, column {column!r}" if column else f"line {line}"
-        return InputError(f"{self.path}, {place}: {fault}")
+        names = self._arms.cells(rows)
+        lists = [numbers[role][order].tolist() if role in numbers else None for role in _NUMBERS]
+        passed_on = {} if self._summed or self._pairs else self._passed_on(rows)
+        task_names = self._tasks.cells(rows[edges[:-1]]) if self._tasks else [None]
+        if self._summed and not self._pairs:
+            self._sheet.notes.append(f"summed {len(self._arms.codes):,} rows into {len(rows):,}")
+        self._sheet.notes[:0] = roles.reading()
+        reading, tables = tell(self._sheet), []
+        for task, (start, end) in zip(task_names, pairwise(edges), strict=True):
+            means, sds, successes, trials = [column and column[start:end] for column in lists]
+            columns = {title: cells[start:end] for title, cells in passed_on.items()}
+            recorded = self._recorded(order[start:end])
+            tables.append(ArmsTable(names[start:end], means, sds, successes, trials, columns, task, recorded, reading))
+        return tables
 
-    def cell_error(self, row: int, column: str, fault: str) -> InputError:
-        cell = self.cell(row, column)
-        shown = cell if len(cell) <= 40 else cell[:40] + "..."
-        return self.error(self.lines[row], f"{shown!r} {fault}", column)
+    def _from_summaries(self) -> dict[str, Floats]:
+        groups = self._groups
+        numbers = self._values.measures() | (self._values.counts() if "successes" in self._roles else {})
+        numbers = {role: groups.sums(values) for role, values in numbers.items()}
+        if numbers:
+            self._leave_out_totals(numbers.get("trials"))
+        if "successes" in numbers:
+            won, tried = numbers["successes"], numbers["trials"]
+            if self._needs_rates and self._roles.is_inferred("trials") and tried[self._kept].any():
+                # An export lists what was never shown, too.
+                self._leave_out(tried == 0, "with no trials")
+            elif self._needs_rates:
+                self._refuse("trials", tried == 0, "gives no rate; write a count above 0, or delete the row")
+            if (over := (won > tried) & self._kept).any():
+                total = " with the arm's other rows" if self._summed else ""
+                fault = f"is not between 0 and the {tried[over.argmax()]:.15g} trials{total}; correct the counts"
+                self._refuse("successes", np.arange(len(over)) == over.argmax(), fault)
+            numbers.setdefault("mean", won / np.where(tried, tried, 1))
+        return numbers
 
-    def _find_header(self, top: list[str]) -> tuple[int, str, bool]:
-        """The number of lines above the header, its delimiter, and whether a space follows every delimiter.
+    def _leave_out_totals(self, trials: Floats | None) -> None:
+        """A first or last row with no name, or named Total, whose trials are the sum of the others'."""
+        for row in (0, len(self._arms.codes) - 1):
+            name, group = self._arms.values[self._arms.codes[row]], self._groups.of_row[row]
+            if self._groups.count > 1 and (not name or _TOTALS.fullmatch(name)):
+                if trials is not None and self._groups.count > 2 and 2 * trials[group] == trials[self._kept].sum():
+                    self._kept[group] = False
+                    self._sheet.notes.append(f"left out the totals on {self._sheet.place(row)}")
+                elif row:
+                    fault = "looks like a row of totals; delete it, or move it up if it is an arm"
+                    raise self._sheet.cell_error(row, self._roles["arm"], fault)
 
-        The header is the first line with `arm` and the most known columns. A title or a `sep=;` line is thus skipped.
-        """
-        found, most = None, 0
-        for skipped, line in enumerate(top):
-            if "arm" not in line.lower():
-                continue
-            for delimiter in _DELIMITERS:
-                cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-                known = _KNOWN_COLUMNS.intersection(cell.strip().lower() for cell in cells)
-                if "arm" in known and len(known) > most:
-                    padded = 0 < line.count(delimiter) == line.count(delimiter + " ")
-                    found, most = (skipped, delimiter, padded), len(known)
-        if found is None:
-            raise self.error(
-                1, "no header names a column 'arm'; start with one such as arm,mean or arm,successes,trials"
-            )
-        return found
+    def _from_rewards(self) -> dict[str, Floats]:
+        groups, rewards = self._groups, self._values.rewards()
+        cases = self._values.names("case") if "case" in self._roles else None
+        if np.isnan(rewards).all():
+            self._values.refuse("reward", np.isnan(rewards))
+        # The calls of a run without cases have none.
+        if cases and cases.values != [""]:
+            self._values.refuse_cells("case", cases, lambda name: not name)
+            pairs = Groups(groups.of_row, cases.codes)
+            rewards, group_of_pair = pairs.means(rewards)[0], groups.of_row[pairs.first_rows]
+            self._pairs = cases.values, group_of_pair, cases.codes[pairs.first_rows], rewards
+            groups = Groups(group_of_pair)
+        means, sizes = groups.means(rewards)
+        self._leave_out(sizes == 0, "with no reward")
+        if self._pairs:
+            return {"mean": means}
+        if np.nanmin(rewards) >= 0 and np.nanmax(rewards) <= 1:
+            return {"mean": means, "successes": groups.sums(np.fmax(rewards, 0)), "trials": sizes}
+        variances = groups.means((rewards - means[groups.of_row]) ** 2)[0] * sizes / np.maximum(sizes - 1, 1)
+        return {"mean": means, "sd": np.sqrt(variances)}
 
-    def _split(self, lines: Iterator[str], first_line: int, padded: bool) -> Iterator[tuple[int, list[str]]]:
-        """Each record that is not empty, with the line that it starts on."""
-        # Strict, or a quote left open would swallow the rows below it.
-        reader = csv.reader(lines, delimiter=self.delimiter, skipinitialspace=padded, strict=True)
-        line = first_line
-        try:
-            for cells in reader:
-                # A table pasted from Markdown ends in a fence, which is no arm.
-                if "".join(cells).strip() not in ("", "```"):
-                    yield line, cells
-                line = first_line + reader.line_num
-        except csv.Error:
-            fault = 'a quote is left open or has text after it; quote the whole cell, and write "" for " inside it'
-            raise self.error(line, fault) from None
+    def _recorded(self, groups: Indices) -> Recorded | None:
+        """Of one task, whose arms are these groups."""
+        if not self._pairs:
+            return None
+        cases, group, case, reward = self._pairs
+        if not np.array_equal(groups, np.arange(self._groups.count)):
+            starts, ends = np.searchsorted(group, [groups, groups + 1])
+            taken = np.concatenate([np.arange(start, end) for start, end in zip(starts, ends, strict=True)])
+            used, case = np.unique(case[taken], return_inverse=True)
+            cases, reward = [cases[at] for at in used], reward[taken]
+            group = np.arange(len(groups)).repeat(ends - starts)
+        return Recorded(cases, group, case, reward)
 
-    def _check_header(self) -> None:
-        seen = set()
-        for title in filter(None, self.titles):
-            column = title.lower() if title.lower() in self.known else title
-            if column in seen:
-                raise self.error(self.header_line, "the header names it twice; rename or delete one", title)
-            seen.add(column)
-        needs = {"successes": "trials"}
-        if "mean" not in self.known:
-            # Read as real rewards, such a table would silently lose its numbers.
-            needs |= {"trials": "successes", "sd": "mean"}
-        for column, partner in needs.items():
-            if column in self.known and partner not in self.known:
-                raise self.error(self.header_line, f"it needs a column {partner!r}; add one, or rename this", column)
+    def _check_names(self) -> None:
+        named: dict[str, Column | None] = {"arm": self._arms, "task": self._tasks}
+        for role, column in named.items():
+            if column and "" in column.values:
+                self._refuse(role, column.codes[self._groups.first_rows] == column.values.index(""))
 
+    def _passed_on(self, rows: Indices) -> dict[str, list[str]]:
+        named = self._sheet.named_columns()
+        wanted = {title: at for title, at in named.items() if at != self._roles["arm"] and title.lower() != "task"}
+        self._sheet.prefetch(list(wanted.values()))
+        return {title: self._sheet.column(at).mapped(str).cells(rows) for title, at in wanted.items()}
 
-def _read_tasks(sheet: _Sheet) -> dict[str | None, dict[str, int]]:
-    """Loads the sheet. For each task, the row of each of its arms."""
-    tasks: dict[str | None, dict[str, int]] = defaultdict(dict)
-    for row in sheet.load():
-        # Rows of one task are typed one by one, so a doubled or no-break space must not start another.
-        arms = tasks[" ".join(_name(sheet, row, "task", MAX_NAME_CHARS).split()) if "task" in sheet.known else None]
-        arm = _name(sheet, row, "arm", MAX_ARM_NAME_CHARS)
-        if arm in arms:
-            raise sheet.cell_error(row, "arm", f"is already on line {sheet.lines[arms[arm]]}; rename or delete one")
-        if len(arms) == MAX_ARMS:
-            raise sheet.cell_error(row, "arm", f"is past the limit of {MAX_ARMS:,} arms an experiment; use fewer")
-        arms[arm] = row
-    if not tasks:
-        raise sheet.error(sheet.header_line, "there are no rows below the header; add one for each arm")
-    return tasks
+    def _refuse(self, role: str, faulty: NDArray[np.bool_], fault: str = "") -> None:
+        """`faulty` is by group."""
+        self._values.refuse(role, (faulty & self._kept)[self._groups.of_row], fault)
 
-
-def _name(sheet: _Sheet, row: int, column: str, limit: int) -> str:
-    name = sheet.cell(row, column)
-    if len(name) > limit:
-        fault = f"is longer than {limit:,} characters; use a short name, and put the text in another column"
-        raise sheet.cell_error(row, column, fault)
-    return name
-
-
-def _rates(sheet: _Sheet, successes: list[float], trials: list[float], needed: bool) -> list[float]:
-    rates = []
-    for row, (won, tried) in enumerate(zip(successes, trials, strict=True)):
-        if tried < 0 or (needed and not tried):
-            raise sheet.cell_error(row, "trials", "gives no rate; write a count above 0, or delete the row")
-        if not 0 <= won <= tried:
-            raise sheet.cell_error(
-                row, "successes", f"is not between 0 and the {tried:.15g} trials; correct the counts"
-            )
-        rates.append(won / tried if tried else 0)
-    return rates
+    def _leave_out(self, unwanted: NDArray[np.bool_], why: str) -> None:
+        if (unwanted := unwanted & self._kept).any():
+            self._kept &= ~unwanted
+            names = self._arms.cells(self._groups.first_rows[unwanted])
+            more = f" and {len(names) - 1:,} more" if len(names) > 1 else ""
+            self._sheet.notes.append(f"left out {names[0]!r:.40}{more}, {why}")

@@ -25,6 +25,10 @@ _TO_PYTHON = {
 }
 
 
+class Exact(str):
+    """The text of a value that was stored as a number, and so has one reading."""
+
+
 class Numbers:
     """The reader of cells that share a notation: a table's counts, or its means and sds."""
 
@@ -63,6 +67,8 @@ def _readings(cell: str) -> dict[str, float]:
     """The cell's value under each decimal mark that makes it a finite number."""
     if cell.isdecimal() and len(cell) < 20:  # the commonest cell, and much quicker without a pattern
         return dict.fromkeys(_NOTATIONS, float(cell))
+    if isinstance(cell, Exact):
+        return dict.fromkeys(_NOTATIONS, float(cell)) if math.isfinite(float(cell)) else {}
     readings = {}
     for mark, pattern in _NOTATIONS.items():
         if pattern.fullmatch(cell) and math.isfinite(value := float(cell.translate(_TO_PYTHON[mark]))):
