@@ -14,8 +14,8 @@ from brigand.agent.rounds.worker import Worker
 from brigand.common.errors import BrigandError, ExperimentError, InputError
 from brigand.common.results import Result
 from brigand.common.rpc.client import Client
-from brigand.common.spec.definition import tables_of
 from brigand.common.spec.options import BASELINES, Spec, SpecFile
+from brigand.common.spec.tables.from_spec import tables_of
 from brigand.lab import sweep
 from brigand.lab.home import home
 from brigand.lab.sites import site_for

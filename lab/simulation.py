@@ -10,8 +10,8 @@ from brigand.common.algorithms.registry import allow_rule
 from brigand.common.errors import InputError
 from brigand.common.results import Result, regret_curve
 from brigand.common.results_builder import build_result
-from brigand.common.spec.definition import tables_of
 from brigand.common.spec.options import SpecFile
+from brigand.common.spec.tables.from_spec import tables_of
 from brigand.common.stats.reward_models import reward_model
 from brigand.lab import sweep
 from brigand.lab.baselines import play_baseline

@@ -32,7 +32,8 @@ class Client:
     def create(self, name: str, spec: str | os.PathLike[str] | None = None, **options: Any) -> None:
         """`spec` is a spec file's path. `algorithm="pooled"` with no agents, horizon or budget is for live traffic."""
         # Imported here since the other methods, and the commands made of them, start sooner without.
-        from brigand.common.spec.definition import check_name, define, tables_of
+        from brigand.common.spec.definition import check_name, define
+        from brigand.common.spec.tables.from_spec import tables_of
         from brigand.common.spec.validation import gather_options, spec_for_server
 
         check_name(name)

@@ -64,7 +64,7 @@ def resolve(server: ServerUrl) -> JoinUrl:
     """A join URL, or a file that holds one. No message repeats the text, which may hold a secret."""
     text = os.fspath(server).strip()
     if "://" not in text and "@" not in text:
-        from brigand.common.spec.tables.arms import read_text
+        from brigand.common.spec.tables.text import read_text
 
         if not Path(text).exists():
             shown = "that" if AGENT_PREFIX in text or ADMIN_PREFIX in text else text

@@ -9,31 +9,11 @@ from brigand.common import limits
 from brigand.common.errors import InputError
 from brigand.common.spec.options import ExperimentOptions, Spec
 from brigand.common.spec.settings import complete_settings, options_in
-from brigand.common.spec.tables.arms import ArmsTable, read_arms
+from brigand.common.spec.tables.arms import ArmsTable
 from brigand.common.spec.validation import validated
 from brigand.common.stats.reward_models import reward_model
 from brigand.proto.experiment_pb2 import Column, Definition
 from brigand.proto.families_pb2 import Hyperparameters
-
-
-def demo_table() -> ArmsTable:
-    """Forty arms that crowd toward the top: the worst go in the burn-in, and the rest a few in each phase."""
-    means = [round(0.9 - 0.8 * (place / 39) ** 1.3, 4) for place in range(40)]
-    return ArmsTable([f"arm-{number:02}" for number in range(1, 41)], [means[(17 * arm + 9) % 40] for arm in range(40)])
-
-
-def tables_of(spec: Spec) -> list[ArmsTable]:
-    """One table for each task."""
-    match spec.arms:
-        case Path():
-            return read_arms(spec.arms)
-        case dict():
-            return [ArmsTable(list(spec.arms), list(spec.arms.values()))]
-        case list():
-            return [ArmsTable(spec.arms)]
-    if spec.reward_fn or spec.live:
-        raise InputError("real rewards need arms of their own: give --arms FILE, a table with an `arm` column")
-    return [demo_table()]
 
 
 def define(name: str, spec: Spec, table: ArmsTable) -> Definition:

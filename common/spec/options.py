@@ -26,6 +26,13 @@ _SECONDS: dict[str, Any] = {"gt": 0, "le": limits.MAX_SECONDS}
 _SCALE: dict[str, Any] = {"ge": 1e-50, "le": 1e50}
 
 
+class TableInMemory:
+    """A frame or a list of dicts, marked so that it is not taken for a list of names."""
+
+    def __init__(self, table: Any) -> None:
+        self.table = table
+
+
 def option(commands: str = "", metavar: str = "", help: str = "", default: Any = None, **rules: Any) -> Any:
     """A field that is a flag of these `commands`. `rules` are pydantic's bounds, and `parse`, which goes first."""
     flag = {
@@ -57,7 +64,7 @@ def _as_lists(value: Any) -> Any:
 class FamilyOptions:
     """Explicit values for a family's model, named as on the Meta-TS page. Those left out are learned."""
 
-    __pydantic_config__: ClassVar = {"extra": "forbid", "allow_inf_nan": False}
+    __pydantic_config__: ClassVar = {"extra": "forbid", "allow_inf_nan": False, "arbitrary_types_allowed": True}
 
     method: Literal["ada-ts", "meta-ts"] | None = option(
         _EXPERIMENTS, "NAME", "How a family learns: ada-ts (default) or meta-ts; in simulate also oracle and none."
@@ -179,7 +186,9 @@ class Spec(ExperimentOptions):
     """Every key of a spec file: the experiment's options, and what only the caller's own machine needs."""
 
     # An arms table, a list of names, or true means by name.
-    arms: Path | list[str] | dict[str, float] | None = option(_EXPERIMENTS, "FILE", "The arms table. Default: a demo.")
+    arms: Path | list[str] | dict[str, float] | TableInMemory | None = option(
+        _EXPERIMENTS, "FILE", "The arms table (CSV, .xlsx or JSON Lines), or names, as in a,b,c. Default: a demo."
+    )
     columns: dict[str, str] | None = option(
         _EXPERIMENTS,
         "ROLE=TITLE,...",
