@@ -131,13 +131,21 @@ def report(
 @app.command()
 def stop(
     name: Name,
-    winner: Annotated[str | None, typer.Option(metavar="ARM", help="Default: the best so far.")] = None,
+    winner: Annotated[str | None, typer.Option(metavar="ARM", help="Default: the best arm, if one clearly is.")] = None,
     server: ServerOption = None,
 ) -> None:
     """End all pulls, or send all live traffic to the winner."""
     with brigand.Client(server) as client:
         client.stop(name, winner)
     print(f"Stopped {name}.")
+
+
+@app.command()
+def resume(name: Name, server: ServerOption = None) -> None:
+    """Undo `stop` on live traffic: share it among the arms again."""
+    with brigand.Client(server) as client:
+        client.resume(name)
+    print(f"Resumed {name}.")
 
 
 @app.command()

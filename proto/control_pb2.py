@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from brigand.proto import experiment_pb2 as brigand_dot_proto_dot_experiment__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1b\x62rigand/proto/control.proto\x12\nbrigand.v1\x1a\x1e\x62rigand/proto/experiment.proto\"\x14\n\x04Json\x12\x0c\n\x04text\x18\x01 \x01(\t\"4\n\rStatusRequest\x12\x12\n\nexperiment\x18\x01 \x01(\t\x12\x0f\n\x07\x64\x65tails\x18\x02 \x01(\x08\"7\n\x0cWatchRequest\x12\x12\n\nexperiment\x18\x01 \x01(\t\x12\x13\n\x0b\x61\x66ter_round\x18\x02 \x01(\r\"\x1c\n\x0bListRequest\x12\r\n\x05\x61\x66ter\x18\x01 \x01(\t\"\x8b\x01\n\x07Listing\x12*\n\x07\x65ntries\x18\x01 \x03(\x0b\x32\x19.brigand.v1.Listing.Entry\x1aT\n\x05\x45ntry\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x11\n\talgorithm\x18\x02 \x01(\t\x12\r\n\x05state\x18\x03 \x01(\t\x12\x0c\n\x04\x61rms\x18\x04 \x01(\r\x12\r\n\x05pulls\x18\x05 \x01(\x04\"A\n\x0bStopRequest\x12\x12\n\nexperiment\x18\x01 \x01(\t\x12\x13\n\x06winner\x18\x02 \x01(\tH\x00\x88\x01\x01\x42\t\n\x07_winner\"#\n\rDeleteRequest\x12\x12\n\nexperiment\x18\x01 \x01(\t\"c\n\nArmsChange\x12\x12\n\nexperiment\x18\x01 \x01(\t\x12\x0b\n\x03\x61\x64\x64\x18\x02 \x03(\t\x12\x0e\n\x06retire\x18\x03 \x03(\t\x12\x16\n\tmin_share\x18\x04 \x01(\x01H\x00\x88\x01\x01\x42\x0c\n\n_min_share2\xe4\x01\n\x0b\x45xperiments\x12\x33\n\x06\x43reate\x12\x16.brigand.v1.Definition\x1a\x11.brigand.v1.Empty\x12\x35\n\x06Status\x12\x19.brigand.v1.StatusRequest\x1a\x10.brigand.v1.Json\x12\x33\n\x05Watch\x12\x18.brigand.v1.WatchRequest\x1a\x10.brigand.v1.Json\x12\x34\n\x04List\x12\x17.brigand.v1.ListRequest\x1a\x13.brigand.v1.Listing2\xac\x01\n\x05\x41\x64min\x12\x32\n\x04Stop\x12\x17.brigand.v1.StopRequest\x1a\x11.brigand.v1.Empty\x12\x36\n\x06\x44\x65lete\x12\x19.brigand.v1.DeleteRequest\x1a\x11.brigand.v1.Empty\x12\x37\n\nChangeArms\x12\x16.brigand.v1.ArmsChange\x1a\x11.brigand.v1.Emptyb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1b\x62rigand/proto/control.proto\x12\nbrigand.v1\x1a\x1e\x62rigand/proto/experiment.proto\"\x14\n\x04Json\x12\x0c\n\x04text\x18\x01 \x01(\t\"4\n\rStatusRequest\x12\x12\n\nexperiment\x18\x01 \x01(\t\x12\x0f\n\x07\x64\x65tails\x18\x02 \x01(\x08\"7\n\x0cWatchRequest\x12\x12\n\nexperiment\x18\x01 \x01(\t\x12\x13\n\x0b\x61\x66ter_round\x18\x02 \x01(\r\"\x1c\n\x0bListRequest\x12\r\n\x05\x61\x66ter\x18\x01 \x01(\t\"\x8b\x01\n\x07Listing\x12*\n\x07\x65ntries\x18\x01 \x03(\x0b\x32\x19.brigand.v1.Listing.Entry\x1aT\n\x05\x45ntry\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x11\n\talgorithm\x18\x02 \x01(\t\x12\r\n\x05state\x18\x03 \x01(\t\x12\x0c\n\x04\x61rms\x18\x04 \x01(\r\x12\r\n\x05pulls\x18\x05 \x01(\x04\"A\n\x0bStopRequest\x12\x12\n\nexperiment\x18\x01 \x01(\t\x12\x13\n\x06winner\x18\x02 \x01(\tH\x00\x88\x01\x01\x42\t\n\x07_winner\"#\n\rDeleteRequest\x12\x12\n\nexperiment\x18\x01 \x01(\t\"s\n\nArmsChange\x12\x12\n\nexperiment\x18\x01 \x01(\t\x12\x0b\n\x03\x61\x64\x64\x18\x02 \x03(\t\x12\x0e\n\x06retire\x18\x03 \x03(\t\x12\x16\n\tmin_share\x18\x04 \x01(\x01H\x00\x88\x01\x01\x12\x0e\n\x06resume\x18\x05 \x01(\x08\x42\x0c\n\n_min_share2\xe4\x01\n\x0b\x45xperiments\x12\x33\n\x06\x43reate\x12\x16.brigand.v1.Definition\x1a\x11.brigand.v1.Empty\x12\x35\n\x06Status\x12\x19.brigand.v1.StatusRequest\x1a\x10.brigand.v1.Json\x12\x33\n\x05Watch\x12\x18.brigand.v1.WatchRequest\x1a\x10.brigand.v1.Json\x12\x34\n\x04List\x12\x17.brigand.v1.ListRequest\x1a\x13.brigand.v1.Listing2\xac\x01\n\x05\x41\x64min\x12\x32\n\x04Stop\x12\x17.brigand.v1.StopRequest\x1a\x11.brigand.v1.Empty\x12\x36\n\x06\x44\x65lete\x12\x19.brigand.v1.DeleteRequest\x1a\x11.brigand.v1.Empty\x12\x37\n\nChangeArms\x12\x16.brigand.v1.ArmsChange\x1a\x11.brigand.v1.Emptyb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -49,9 +49,9 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_DELETEREQUEST']._serialized_start=447
   _globals['_DELETEREQUEST']._serialized_end=482
   _globals['_ARMSCHANGE']._serialized_start=484
-  _globals['_ARMSCHANGE']._serialized_end=583
-  _globals['_EXPERIMENTS']._serialized_start=586
-  _globals['_EXPERIMENTS']._serialized_end=814
-  _globals['_ADMIN']._serialized_start=817
-  _globals['_ADMIN']._serialized_end=989
+  _globals['_ARMSCHANGE']._serialized_end=599
+  _globals['_EXPERIMENTS']._serialized_start=602
+  _globals['_EXPERIMENTS']._serialized_end=830
+  _globals['_ADMIN']._serialized_start=833
+  _globals['_ADMIN']._serialized_end=1005
 # @@protoc_insertion_point(module_scope)

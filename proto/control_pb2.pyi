@@ -167,9 +167,12 @@ class ArmsChange(google.protobuf.message.Message):
     ADD_FIELD_NUMBER: builtins.int
     RETIRE_FIELD_NUMBER: builtins.int
     MIN_SHARE_FIELD_NUMBER: builtins.int
+    RESUME_FIELD_NUMBER: builtins.int
     experiment: builtins.str
     min_share: builtins.float
     """The least share of traffic that each arm gets."""
+    resume: builtins.bool
+    """Undo a Stop: traffic is shared out again."""
     @property
     def add(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """New arms, or retired ones to bring back."""
@@ -183,9 +186,10 @@ class ArmsChange(google.protobuf.message.Message):
         add: collections.abc.Iterable[builtins.str] | None = ...,
         retire: collections.abc.Iterable[builtins.str] | None = ...,
         min_share: builtins.float | None = ...,
+        resume: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_min_share", b"_min_share", "min_share", b"min_share"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_min_share", b"_min_share", "add", b"add", "experiment", b"experiment", "min_share", b"min_share", "retire", b"retire"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_min_share", b"_min_share", "add", b"add", "experiment", b"experiment", "min_share", b"min_share", "resume", b"resume", "retire", b"retire"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_min_share", b"_min_share"]) -> typing.Literal["min_share"] | None: ...
 
 global___ArmsChange = ArmsChange

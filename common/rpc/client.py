@@ -87,8 +87,12 @@ class Client:
         return found
 
     def stop(self, name: str, winner: str | None = None) -> None:
-        """End all pulls, or send all live traffic to the winner: by default, the best arm so far."""
+        """End all pulls, or send all live traffic to the winner: by default the best arm, if one clearly is."""
         self.connection.call(methods.STOP, control.StopRequest(experiment=name, winner=winner))
+
+    def resume(self, name: str) -> None:
+        """Undo `stop` on live traffic."""
+        self.connection.call(methods.CHANGE_ARMS, control.ArmsChange(experiment=name, resume=True))
 
     def delete(self, name: str) -> None:
         self.connection.call(methods.DELETE, control.DeleteRequest(experiment=name))
