@@ -82,7 +82,7 @@ def spec_for_server(options: dict[str, Any], origins: dict[str, str]) -> Spec:
 
 
 def _read_options(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
-    """A spec file's options, and the line of each. Its tables are looked for beside it."""
+    """A spec file's options, and the line of each. Its tables and reward function are looked for beside it."""
     if path.suffix.lower() in SUFFIXES:
         raise InputError(f"{path} is a table, not a spec file; give it as --arms {path}")
     text = read_text(path)
@@ -99,4 +99,6 @@ def _read_options(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
         options["arms"] = _arms(options["arms"], path.parent)
     if isinstance(options.get("cases"), str):
         options["cases"] = path.parent / options["cases"]
+    if isinstance(options.get("reward_fn"), str):
+        options["reward_fn"] = f"{path.parent}/./{options['reward_fn']}"
     return options, origins
