@@ -67,3 +67,13 @@ def test_a_fault_in_a_spec_gets_one_line(text, message):
 def test_a_bad_option_is_named(options, message):
     with pytest.raises(brigand.InputError, match=message):
         brigand.simulate(**options)
+
+
+@pytest.mark.parametrize("folder", ["study", "."])
+def test_a_specs_reward_function_is_looked_for_beside_it_and_then_here(folder):
+    Path("study").mkdir()
+    Path("judge.py").write_text("def score(arm):\n    return arm == 'a'\n")
+    Path(folder, "answers.py").write_text("RIGHT = 'b'\n")
+    Path(folder, "judge.py").write_text("from answers import RIGHT\n\ndef score(arm):\n    return arm == RIGHT\n")
+    Path("study/spec.toml").write_text("arms = ['a', 'b']\nreward_fn = 'judge:score'\nbudget = 20\nagents = 1\n")
+    assert cli_json("run", "study/spec.toml")[0].best_arm == "b"
