@@ -14,7 +14,8 @@ app = typer.Typer()
 def run(options: dict[str, Any], spec: SpecArgument = None, json: Json = False, out: Out = None) -> None:
     """Run a server and M agent processes here; with no arguments, a demo.
 
-    --algorithm, --agents, --horizon, --budget and --delay-ms take lists, as in --agents 2,8,32.
+    --algorithm, --agents, --horizon, --budget, --rounds, --rule, --method and --delay-ms take lists,
+    as in --agents 2,8,32.
     """
     from brigand.cli import printing, progress
     from brigand.lab import launcher
@@ -37,7 +38,8 @@ def run(options: dict[str, Any], spec: SpecArgument = None, json: Json = False, 
 def simulate(options: dict[str, Any], spec: SpecArgument = None, json: Json = False, out: Out = None) -> None:
     """Play the same protocol many times with no network.
 
-    --algorithm, --agents, --horizon and --budget take lists, as in --algorithm elimination,pooled,central.
+    --algorithm, --agents, --horizon, --budget, --rounds, --rule and --method take lists,
+    as in --algorithm elimination,pooled,central.
     """
     from brigand.cli import printing, progress
     from brigand.lab import simulation

@@ -8,16 +8,13 @@ from rich.table import Table
 
 from brigand.common.results import Result
 from brigand.report import wording
+from brigand.report.sweep import Sweep
 from brigand.report.views import view_of
 
 ARMS_SHOWN = 10
 # These, and the keys that end in _table, are for reports, and would swamp a line of JSON.
 _TABLES = ("curve", "eliminated", "last_pulls")
-
-
-def plain(text: str) -> str:
-    """One line, with control characters written out."""
-    return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+plain = wording.printable
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], *, text_columns: int = 1) -> None:
@@ -44,8 +41,10 @@ def print_results(results: Result | list[Result], *, json: bool) -> None:
     if json:
         print_json(listed)
     elif "runs" in listed[0]:
-        print_table(*wording.sweep_table(listed))
-        print(f"\n{wording.sweep_note(listed[0])}")
+        sweep = Sweep(listed)
+        header, rows, text_columns = sweep.table()
+        print_table(header, rows, text_columns=text_columns)
+        print(f"\n{plain(sweep.note())}")
     else:
         _print_experiment(listed[0])
 

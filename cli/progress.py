@@ -80,6 +80,9 @@ class RunProgress(ExitStack):
         if news.awaited and news.awaited != self._awaited:
             self._say(f"waiting for {counted(news.awaited, 'more agent')}")
         self._awaited = news.awaited
+        # These tell of trouble, so they are shown even beside a bar or JSON.
+        for notice in news.get("notices", ()):
+            print(*map(plain, notice.splitlines()), sep="\n", file=sys.stderr)
         for row in news.rounds:
             for line in _lines(Result(row)):
                 self._say(line)

@@ -1,7 +1,8 @@
 """`brigand.simulate`: many runs of the real protocol code with no network, on all cores."""
 
 from collections.abc import Callable
-from contextlib import closing, nullcontext
+from contextlib import closing
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -10,19 +11,24 @@ from brigand.common.algorithms.registry import allow_rule
 from brigand.common.errors import InputError
 from brigand.common.results import Result, regret_curve
 from brigand.common.results_builder import build_result
+from brigand.common.rpc import methods
 from brigand.common.spec.options import SpecFile
 from brigand.common.spec.tables.from_spec import tables_of
+from brigand.common.stats.evidence import Evidence
 from brigand.common.stats.reward_models import reward_model
-from brigand.lab import sweep
+from brigand.lab import aggregation, drawn_tasks, lockstep, sweep
 from brigand.lab.baselines import play_baseline
-from brigand.lab.simulator import play, play_in_family
+from brigand.lab.simulator import play
 from brigand.lab.sites import site_for
 from brigand.proto.experiment_pb2 import Definition
 from brigand.server.coordinators.rounds_facts import traffic
+from brigand.server.families.deliveries import delivery, request_for
 from brigand.server.families.service import FamilyService
 from brigand.server.families.store import FamilyStore
 
 DEFAULT_RUNS = 20
+# In lockstep runs are cheap, and this many give the mean regret of drawn tasks within about 5%.
+DEFAULT_LOCKSTEP_RUNS = 3_000
 
 # Told how many runs are done, and how many there are.
 Progress = Callable[[int, int], None]
@@ -31,35 +37,83 @@ Progress = Callable[[int, int], None]
 def simulate(spec: SpecFile = None, *, progress: Progress | None = None, **options: Any) -> Any:
     """Means over `runs` runs, as a Result; or a list of them if any option is a list.
 
-    `spec` is a spec file's path, and keywords override it. Each run's result depends only on the options and the seed.
+    `spec` is a spec file's path, and keywords override it. The result depends only on the options and the seed.
     """
-    specs, listed = sweep.combinations(spec, options)
-    tables, runs = tables_of(specs[0]), specs[0].runs or DEFAULT_RUNS
+    specs, listed = sweep.combinations(spec, options, simulated=True)
+    tables = [drawn_tasks.template_table(specs[0])] if specs[0].tasks else tables_of(specs[0])
     if specs[0].reward_fn or tables[0].means is None:
         raise InputError("simulate needs true means: an arms table with mean, or successes and trials; else use `run`")
-    series = [sweep.definitions(chosen, tables) for chosen in specs]
-    jobs = [(tasks, run) for tasks in series for run in range(runs)]
-    results, finished = [], []
+    studies = [Study(sweep.definitions(each, tables), each.named_method or "ada-ts", each.tasks or 0) for each in specs]
+    runs = specs[0].runs or (DEFAULT_LOCKSTEP_RUNS if all(study.in_lockstep for study in studies) else DEFAULT_RUNS)
+    jobs = [(study, block) for study in studies for block in study.blocks(runs)]
+    results: list[Result] = []
+    finished: list[Result] = []
     with site_for(specs[0]) as site:
-        for done, run in enumerate(site.map(one_run, jobs), 1):
-            finished.append(run)
+        for block in site.map(Study.play, jobs):
+            finished += block
             if len(finished) == runs:
-                results.append(sweep.over_runs(finished))
+                results.append(Result(aggregation.over_runs(finished), **specs[len(results)].facts()))
                 finished = []
             if progress:
-                progress(done, len(jobs))
+                progress(len(results) * runs + len(finished), len(specs) * runs)
     return results if listed else results[0]
 
 
-def one_run(tasks: list[Definition], run: int) -> Result:
-    if tasks[0].settings.rule:
-        allow_rule(tasks[0].settings.rule)
-    # Each run has a family of its own, which starts empty and is never stored.
-    with closing(FamilyService(FamilyStore.in_memory())) if tasks[0].settings.family else nullcontext() as family:
-        return sweep.in_series([_one_task(task, family) for task in sweep.seeded(tasks, run)])
+@dataclass(frozen=True)
+class Study:
+    """One combination of options."""
+
+    # The tasks; or, if some are `drawn`, the one template that they follow.
+    tasks: list[Definition]
+    method: str
+    drawn: int
+
+    @property
+    def in_lockstep(self) -> bool:
+        return bool(self.drawn) and lockstep.suits(self.tasks[0])
+
+    def blocks(self, runs: int) -> list[range]:
+        """The runs of each job."""
+        if self.in_lockstep:
+            return lockstep.blocks(self.tasks[0], self.drawn, runs)
+        return [range(run, run + 1) for run in range(runs)]
+
+    def play(self, runs: range) -> list[Result]:
+        if self.in_lockstep:
+            return lockstep.play_runs(self.tasks[0], self.drawn, self.method, runs)
+        if self.tasks[0].settings.rule:
+            allow_rule(self.tasks[0].settings.rule)
+        return [self._one_run(run) for run in runs]
+
+    def _one_run(self, run: int) -> Result:
+        tasks = self.tasks
+        if self.drawn:
+            draw = drawn_tasks.draw(tasks[0], self.drawn, run)
+            tasks = drawn_tasks.definitions_of(tasks[0], draw)
+        tasks = sweep.seeded(tasks, run)
+        if self.method == "oracle":
+            for task in tasks:
+                task.prior.CopyFrom(drawn_tasks.true_prior(task, draw.gamma))
+        if self.method == "oracle" or not tasks[0].settings.family:
+            results = [_one_task(task)[0] for task in tasks]
+        else:
+            # Each run has a family of its own, which starts empty and is never stored.
+            with closing(FamilyService(FamilyStore.in_memory())) as family:
+                results = [self._in_family(task, number, family) for number, task in enumerate(tasks)]
+        series = aggregation.in_series(results)
+        return Result(series, tasks=1, task_regret=[series.regret]) if self.drawn == 1 else series
+
+    def _in_family(self, task: Definition, number: int, family: FamilyService) -> Result:
+        task.prior.CopyFrom(family.call(methods.ASK, request_for(task)))
+        result, evidence = _one_task(task)
+        if self.method != "none":
+            given = delivery(task, evidence, 0, real=False)
+            given.task.name = str(number)
+            family.call(methods.GIVE, given)
+        return result
 
 
-def _one_task(definition: Definition, family: FamilyService | None) -> Result:
+def _one_task(definition: Definition) -> tuple[Result, Evidence]:
     settings, names = definition.settings, definition.arms[:]
     leader: int | None
     if settings.algorithm in ("central", "independent"):
@@ -71,12 +125,15 @@ def _one_task(definition: Definition, family: FamilyService | None) -> Result:
         result = Result(rounds=calls, messages=2 * settings.agents * calls, bytes=None if calls else 0)
         result |= {"ending": "horizon", "curve": regret_curve(curve.tolist())}
     else:
-        coordinator = play_in_family(definition, family) if family else play(definition)
+        coordinator = play(definition)
         evidence, leader, survivors = coordinator.totals, coordinator.leader(), ~coordinator.eliminated()
         result = Result(traffic(coordinator.history), ending=coordinator.run.ending)
         result["curve"] = regret_curve(
             [(0, 0), *((at.clock * settings.agents, at.regret) for at in coordinator.history)]
         )
     best_arm = None if leader is None else names[leader]
-    result |= sweep.judged(definition, best_arm, survivors) | {"spent": int(evidence.pulls.sum()), "best_arm": best_arm}
-    return build_result(definition, "finished", evidence, None, result)
+    result |= aggregation.judged(definition, best_arm, survivors) | {
+        "spent": int(evidence.pulls.sum()),
+        "best_arm": best_arm,
+    }
+    return build_result(definition, "finished", evidence, None, result), evidence

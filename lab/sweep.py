@@ -1,40 +1,91 @@
-"""A spec whose options may be lists: every combination of them, and the mean of each one's runs."""
+"""A spec whose options may be lists: every combination of them."""
 
+import inspect
 import itertools
 import math
 import re
 import secrets
+import sys
 from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from brigand.common.algorithms.registry import allow_rule
 from brigand.common.errors import InputError
-from brigand.common.results import Result, regret_curve
 from brigand.common.spec.definition import define
 from brigand.common.spec.options import Spec, SpecFile, comma_separated
 from brigand.common.spec.tables.arms import ArmsTable
 from brigand.common.spec.validation import gather_options, validated
-from brigand.common.stats.regret import gaps
+from brigand.lab.aggregation import in_series as in_series
+from brigand.lab.aggregation import judged as judged
+from brigand.lab.aggregation import over_runs as over_runs
 from brigand.proto.experiment_pb2 import Definition
 
-LISTABLE = ("algorithm", "agents", "horizon", "budget", "delay_ms")
+LISTABLE = ("algorithm", "agents", "horizon", "budget", "delay_ms", "rounds", "method", "rule")
+# What `simulate` compares a family's methods with: knowing the true prior, and sharing nothing.
+REFERENCE_METHODS = ("oracle", "none")
+MOST_ARMS_REPEATED = 1_000
 # 2,500 or 100,000, but not 200,400, which is far likelier to be a list.
 _THOUSANDS = re.compile(r"\d{1,2}(,\d{3})+|\d{3},0\d\d(,\d{3})*")
 MOST_COMBINATIONS = 1_000
-# An arm whose mean is within this share of the range of the means from the best is as good as the best.
-NEAR_BEST = 0.01
 # Runs of one sweep differ in the seed's low part, and tasks of one run in its high part.
 TASK_SEED_STRIDE = 2**40
 
 
-def combinations(spec: SpecFile, keywords: Mapping[str, Any]) -> tuple[list[Spec], bool]:
-    """The specs, which share one seed, and whether any option was a list."""
+@dataclass(frozen=True)
+class Combination(Spec):
+    """One choice from each list."""
+
+    # The method as it was named, which may be one of REFERENCE_METHODS.
+    named_method: str | None = None
+    # The options of the whole command, as a spec file would have them; None for one that no file could hold.
+    given: dict[str, Any] = field(default_factory=dict)
+
+    def facts(self) -> dict[str, Any]:
+        """For its results: what the server was never told."""
+        return {"options": self.given} | ({"method": self.named_method} if self.named_method else {})
+
+
+def combinations(
+    spec: SpecFile, keywords: Mapping[str, Any], *, simulated: bool = False
+) -> tuple[list[Combination], bool]:
+    """They share one seed. Also says whether any option was a list."""
     options, origins = gather_options(spec, keywords)
     options.setdefault("seed", secrets.randbelow(10**9))
-    for key in ("horizon", "budget"):
-        if isinstance(typed := options.get(key), str) and _THOUSANDS.fullmatch(typed):
+    lists = _lists(options)
+    methods = lists.get("method", [options.get("method")])
+    if "tasks" in options or any(method in REFERENCE_METHODS for method in methods):
+        if not simulated:
+            raise InputError("tasks, and the methods oracle and none, are for `brigand simulate`")
+        if "oracle" in methods and "tasks" not in options:
+            raise InputError("the oracle knows the prior that tasks are drawn from, so it needs --tasks N")
+    # Several methods, or drawn tasks, can only be about a family, and in a simulation its name is of no account.
+    implied = {"family": "simulated"} if simulated and ("tasks" in options or methods[1:] or "none" in methods) else {}
+    chosen: list[tuple[Spec, str | None]] = []
+    for values in itertools.product(*lists.values()):
+        choice = _applicable(implied | options | dict(zip(lists, values, strict=True)), lists.get("algorithm", []))
+        method = choice.pop("method") if choice.get("method") in REFERENCE_METHODS else choice.get("method")
+        chosen.append((validated(Spec, choice, origins), method))
+    # An option that an algorithm does not take would only repeat it.
+    chosen = list(
+        {(*(getattr(each, key) for key in lists), method): (each, method) for each, method in chosen}.values()
+    )
+    if chosen[0][0].live:
+        raise InputError("live traffic is served by brigand.Agent, and cannot be run or simulated")
+    for rule in {each.rule for each, _ in chosen if each.rule}:
+        allow_rule(rule)
+    given = _as_spec_file(options, lists, chosen)
+    return [Combination(**vars(each), named_method=method, given=given) for each, method in chosen], bool(lists)
+
+
+def _lists(options: Mapping[str, Any]) -> dict[str, list[Any]]:
+    for key in ("horizon", "budget", "rounds"):
+        if (
+            isinstance(typed := options.get(key), str)
+            and _THOUSANDS.fullmatch(typed)
+            and (key != "rounds" or ",0" in typed)
+        ):
             number, spaced = typed.replace(",", ""), typed.replace(",", ", ")
             raise InputError(f'{key} {typed} is ambiguous; write {number} for one number, or "{spaced}" for a list')
     lists = {
@@ -44,13 +95,45 @@ def combinations(spec: SpecFile, keywords: Mapping[str, Any]) -> tuple[list[Spec
     }
     if not 0 < math.prod(map(len, lists.values())) <= MOST_COMBINATIONS:
         raise InputError(f"the lists must give 1 to {MOST_COMBINATIONS:,} combinations")
-    chosen = (dict(zip(lists, values, strict=True)) for values in itertools.product(*lists.values()))
-    specs = [validated(Spec, options | choice, origins) for choice in chosen]
-    if specs[0].live:
-        raise InputError("live traffic is served by brigand.Agent, and cannot be run or simulated")
-    if specs[0].rule:
-        allow_rule(specs[0].rule)
-    return specs, bool(lists)
+    return lists
+
+
+def _applicable(choice: dict[str, Any], algorithms: list[Any]) -> dict[str, Any]:
+    """Among several algorithms, a rule is for `elimination` alone and `rounds` for those that take it."""
+    if algorithms[1:] and "rule" in choice:
+        if "elimination" not in algorithms:
+            raise InputError("among several algorithms a rule takes the place of elimination, so put that in the list")
+        if choice["algorithm"] != "elimination":
+            del choice["rule"]
+    if "pooled" in algorithms and choice["algorithm"] != "pooled":
+        choice.pop("rounds", None)
+    return choice
+
+
+def _as_spec_file(
+    options: Mapping[str, Any], lists: Mapping[str, Any], chosen: list[tuple[Spec, str | None]]
+) -> dict[str, Any]:
+    given: dict[str, Any] = {}
+    for key in options:
+        values = [method if key == "method" else getattr(spec, key) for spec, method in chosen]
+        if key in lists:
+            given[key] = [_written(key, value) for value in dict.fromkeys(values) if value is not None]
+        elif key not in ("ray", "server", "name", "resume"):
+            given[key] = _written(key, next(value for value in values if value is not None))
+    return given
+
+
+def _written(key: str, value: Any) -> Any:
+    if isinstance(value, Path) or (key == "cases" and isinstance(value, str)):
+        return str(Path(value).absolute())
+    if callable(value):
+        module, name = getattr(value, "__module__", ""), getattr(value, "__qualname__", "<")
+        if module == "__main__":
+            module = Path(getattr(sys.modules[module], "__file__", "")).stem
+        return f"{module}:{name}" if module and "<" not in name and not inspect.ismethod(value) else None
+    if key == "arms" and not (isinstance(value, list | dict) and len(value) <= MOST_ARMS_REPEATED):
+        return None
+    return None if key == "cases" else list(value) if isinstance(value, tuple) else value
 
 
 def definitions(spec: Spec, tables: list[ArmsTable]) -> list[Definition]:
@@ -64,72 +147,3 @@ def seeded(tasks: list[Definition], run: int) -> list[Definition]:
     for number, copy in enumerate(copies):
         copy.settings.seed = (copy.settings.seed + run + number * TASK_SEED_STRIDE) % 2**63
     return copies
-
-
-def judged(definition: Definition, best_arm: str | None, survivors: np.ndarray[Any, Any]) -> dict[str, float]:
-    """How an experiment did by its true means."""
-    gap = gaps(definition)
-    found = best_arm is not None and gap[definition.arms[:].index(best_arm)] == 0
-    return {"best_found": float(found), "best_lost": float(not (survivors & (gap <= NEAR_BEST * gap.max())).any())}
-
-
-SUMMED = ("regret", "rounds", "messages", "bytes", "spent", "failed_calls")
-AVERAGED = ("best_found", "best_lost")
-
-
-def in_series(results: list[Result]) -> Result:
-    """The tasks of one run as one result: the last task's, with totals."""
-    if len(results) == 1:
-        return results[0]
-    series = Result(results[-1], tasks=len(results), seed=results[0].seed)
-    series |= {key: sum(task[key] for task in results) for key in SUMMED if series.get(key) is not None}
-    series |= {key: float(np.mean([task[key] for task in results])) for key in AVERAGED if key in series}
-    series["pulls"], series["last_pulls"] = _summed([task.pulls for task in results], 1), results[-1].pulls
-    series["task_table"] = [{key: task[key] for key in ("name", "best_arm", "regret", "rounds")} for task in results]
-    if series.regret is not None:
-        totals = np.cumsum([(0, 0), *((sum(task.pulls.values()), task.regret) for task in results)], axis=0)
-        series["curve"] = regret_curve(totals.tolist())
-    return series
-
-
-def _summed(counts: list[dict[str, float]], divisor: int) -> dict[str, float]:
-    total: dict[str, float] = {}
-    for count in counts:
-        for name, value in count.items():
-            total[name] = total.get(name, 0) + value
-    return total if divisor == 1 else {name: value / divisor for name, value in total.items()}
-
-
-def over_runs(runs: list[Result]) -> Result:
-    """Means over runs, with a row for each in `run_table`, and the regret curve with its band in `curve`."""
-    from scipy.special import stdtrit
-
-    first, winners = runs[0], [run.best_arm for run in runs]
-    mean = Result({key: first[key] for key in ("algorithm", "agents", "horizon", "seed", "spec", "version")})
-    mean |= {key: first[key] for key in ("tasks", "delay_ms") if key in first}
-    mean |= {"runs": len(runs), "regret": None, "regret_p95": None, "regret_interval": None}
-    figures = [key for key in (*SUMMED, *AVERAGED) if first.get(key) is not None]
-    mean |= {key: float(np.mean([run[key] for run in runs])) for key in figures}
-    mean["best_arm"] = max(dict.fromkeys(winners), key=winners.count)
-    mean["pulls"] = _summed([run.pulls for run in runs], len(runs))
-    mean["endings"] = _summed([{run.ending: 1} for run in runs], len(runs))
-    for timing in ("latency_ms", "wait_ms") if "latency_ms" in first else ():
-        mean[timing] = {key: float(np.mean([run[timing][key] or 0 for run in runs])) for key in ("p50", "p99")}
-    if first.regret is not None:
-        regrets = np.array([run.regret for run in runs])
-        mean["regret_p95"] = float(np.percentile(regrets, 95))
-        if len(runs) > 1:
-            half = float(stdtrit(len(runs) - 1, 0.975) * regrets.std(ddof=1) / len(runs) ** 0.5)
-            mean["regret_interval"] = [mean.regret - half, mean.regret + half]
-        mean["curve"] = _band([np.array([(row["pulls"], row["regret"]) for row in run.curve]) for run in runs])
-    columns = ("seed", "best_arm", "ending", "latency_ms", "wait_ms", *figures)
-    mean["run_table"] = [{key: run[key] for key in columns if key in run} for run in runs]
-    return mean
-
-
-def _band(curves: list[np.ndarray[Any, Any]]) -> list[dict[str, float]]:
-    """The mean regret, and its 10th and 90th percentiles, at pulls spaced geometrically."""
-    most = max(curve[-1, 0] for curve in curves)
-    pulls = np.unique(np.geomspace(max(most / 1e4, 1), max(most, 1), 60).round())
-    regrets = np.array([np.interp(pulls, *curve.T) for curve in curves])
-    return regret_curve(np.array([pulls, regrets.mean(axis=0), *np.percentile(regrets, [10, 90], axis=0)]).T.tolist())

@@ -2,7 +2,9 @@
 
 import base64
 import hashlib
+import re
 from collections import Counter
+from collections.abc import Sequence
 from importlib.resources import files
 from typing import Any
 
@@ -11,11 +13,14 @@ import tomli_w
 
 from brigand.common.results import Result
 from brigand.report import wording
-from brigand.report.charts import LinearAxis
-from brigand.report.view import ARMS_SHOWN
+from brigand.report.axes import LinearAxis
+from brigand.report.charts import Chart
+from brigand.report.sweep import Sweep
+from brigand.report.view import ARMS_SHOWN, Section
 from brigand.report.views import view_of
 
 MOST_ROWS = 500
+MOST_RECIPES = 8
 
 _STYLE, _SCRIPT = (
     files("brigand.report").joinpath("templates", name).read_text("utf-8") for name in ("page.css", "live.js")
@@ -42,7 +47,7 @@ _templates = jinja2.Environment(
 )
 _templates.globals |= {"wording": wording, "policy": POLICY, "style": _STYLE, "script": _SCRIPT}
 _templates.filters |= {"amount": wording.amount, "clipped": wording.clipped, "counted": wording.counted}
-_templates.filters |= {"toml": tomli_w.dumps, "slug": wording.slug}
+_templates.filters |= {"slug": wording.slug, "printable": wording.printable}
 
 # Compiled now, so that the first page does not seem a costly one.
 for _name in _templates.list_templates(["html"]):
@@ -61,7 +66,6 @@ def experiment_page(result: Result, *, served: bool = False) -> str:
     ends = [end for arm in arms for end in result.intervals[arm] or ()]
     # Agents in trouble come first, so that they are among those shown.
     agents = sorted(result.agent_table, key=lambda agent: agent["health"] not in ("lost", "silent"))
-    spec = result.spec | ({"delay_ms": result.delay_ms} if result.get("delay_ms") else {})
     return render(
         "experiment.html",
         served=served,
@@ -73,5 +77,31 @@ def experiment_page(result: Result, *, served: bool = False) -> str:
         agents=agents[:MOST_ROWS],
         health=Counter(agent["health"] for agent in agents),
         tasks=result.get("task_table", [])[-MOST_ROWS:],
-        spec=spec | {"seed": result.seed},
+        recipes=[_recipe(result, result.spec | result.get("options", {}) | {"seed": result.seed})],
     )
+
+
+def sweep_page(sweep: Sweep, sections: Sequence[Section]) -> str:
+    """Results that came from several commands get a spec file for each."""
+    recipes = (_recipe(each, each.get("options", each.spec) | {"runs": each.runs}) for each in sweep.results)
+    return render("sweep.html", sweep=sweep, sections=sections, recipes=list(dict.fromkeys(recipes))[:MOST_RECIPES])
+
+
+def figure(chart: Chart) -> str:
+    """As an SVG file."""
+    return render("figure.svg", chart=chart)
+
+
+def _recipe(result: Result, options: dict[str, Any]) -> str:
+    """A spec file, with a comment for what a file cannot hold."""
+    command = "create NAME" if "options" not in result else "run" if "latency_ms" in result else "simulate"
+    remarks = [f"brigand {command} SPEC.toml, with version {result.version}"]
+    remarks += [f"Give the same {key} again." for key, value in options.items() if value is None]
+    if "options" not in result:
+        remarks.append("Give the same arms and, for real rewards, the same source.")
+    if "family" in options and "runs" not in result:
+        remarks.append("The family has learned more since, so the pulls will differ.")
+    written = tomli_w.dumps({key: value for key, value in options.items() if value is not None})
+    # Each list goes on one line. Every line break is the writer's own, since it escapes those in text.
+    written = re.sub(r",\n +", ", ", re.sub(r"(?<=\[)\n +|,\n *(?=\])", "", written))
+    return "".join(f"# {remark}\n" for remark in remarks) + written

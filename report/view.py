@@ -10,6 +10,8 @@ from brigand.report.charts import Chart, Point, Series, chart
 from brigand.report.wording import SLIGHT_CHANCE, UNFINISHED, amount, chance, counted, estimate
 
 Row = dict[str, Any]
+# A table to save: its rows; or, for one too long to be saved as JSON too, its columns by name.
+Rows = list[Row] | dict[str, Sequence[Any]]
 
 ARMS_SHOWN = 12
 CAUSES_SHOWN = 10
@@ -145,9 +147,9 @@ class View:
         row = {"arm": arm, "pulls": self.arm_pulls(arm), "rewards": result.rewards[arm], "mean": result.means[arm]}
         return row | {"low": low, "high": high, "p_best": result.p_best[arm]}
 
-    def tables(self) -> dict[str, list[Row]]:
+    def tables(self) -> dict[str, Rows]:
         result, fates, agents = self.result, self.fates(), self.result.agent_table
-        tables = {
+        tables: dict[str, Rows] = {
             "summary": [single_values(result)],
             "arms": [self.arm_row(arm) | {"status": fates.get(arm)} for arm in result.means],
             "rounds": result.get("round_table", []),

@@ -1,18 +1,20 @@
-"""A report in a folder: one self-contained page, and tidy tables as CSV and JSON."""
+"""A report in a folder: one self-contained page, tidy tables as CSV and JSON, and each chart as SVG."""
 
 import csv
 import io
+import itertools
 import json
 import os
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from brigand.common.errors import InputError
 from brigand.common.results import AgentRow, Result, RoundRow
-from brigand.report.folder import PAGE, replace_report
-from brigand.report.pages import experiment_page
-from brigand.report.sweep_page import options_of, sweep_page
-from brigand.report.view import Row, single_values
+from brigand.report import pages, sweep_charts, wording
+from brigand.report.folder import FIGURES, PAGE, replace_report
+from brigand.report.sweep import Sweep
+from brigand.report.view import Rows
 from brigand.report.views import view_of
 
 # A spreadsheet would run a cell that starts with one of these.
@@ -27,38 +29,39 @@ _COLUMNS_IF_EMPTY = {
 
 def write_report(results: Result | list[Result], folder: str | os.PathLike[str]) -> Path:
     """Of what `run`, `simulate` or `Client.status(name, details=True)` returned. Returns the page's path."""
+    tables: Mapping[str, Rows]
     listed = results if isinstance(results, list) else [results]
     if listed and all("run_table" in result for result in listed):
-        page, tables = sweep_page(listed), _sweep_tables(listed)
+        sweep = Sweep(listed)
+        sections = list(sweep_charts.sections(sweep))
+        page, tables = pages.sweep_page(sweep, sections), sweep.tables()
     elif len(listed) == 1 and "agent_table" in listed[0]:
-        page, tables = experiment_page(listed[0]), view_of(listed[0]).tables()
+        view = view_of(listed[0])
+        page, tables, sections = pages.experiment_page(listed[0]), view.tables(), list(view.sections())
     else:
         raise InputError("a report is made from the result of run, simulate or Client.status(name, details=True)")
-    texts = {PAGE: page}
+    groups = [("report", {".html": page})]
     for name, rows in tables.items():
-        texts |= {f"{name}.csv": _csv(name, rows), f"{name}.json": json.dumps(rows) + "\n"}
-    replace_report(folder, texts)
+        as_json = {".json": json.dumps(rows) + "\n"} if isinstance(rows, list) else {}
+        groups.append((name, {".csv": _csv(name, rows)} | as_json))
+    for chart in filter(None, (chart for section in sections for chart in section.charts)):
+        texts = {".svg": pages.figure(chart), ".csv": _csv("", chart.rows())}
+        groups.append((f"{FIGURES}/{wording.slug(chart.title)}", texts))
+    replace_report(folder, groups)
     return Path(folder, PAGE)
 
 
-def _sweep_tables(results: list[Result]) -> dict[str, list[Row]]:
-    tables: dict[str, list[Row]] = {"summary": [], "runs": [], "curves": [], "arms": []}
-    for result in results:
-        options = {key: value for key, value in options_of(result).items() if value is not None}
-        low, high = result.regret_interval or (None, None)
-        tables["summary"].append(options | single_values(result) | {"regret_low": low, "regret_high": high})
-        tables["runs"] += [options | single_values(run) for run in result.run_table]
-        tables["curves"] += [options | point for point in result.get("curve", [])]
-        tables["arms"] += [options | {"arm": arm, "pulls": pulls} for arm, pulls in result.pulls.items()]
-    return tables
-
-
-def _csv(name: str, rows: list[Row]) -> str:
-    text, columns = io.StringIO(), {key: None for row in rows for key in row} or _COLUMNS_IF_EMPTY.get(name, ())
+def _csv(name: str, table: Rows) -> str:
+    rows: Iterable[Iterable[Any]]
+    if isinstance(table, list):
+        columns = list({key: None for row in table for key in row} or _COLUMNS_IF_EMPTY.get(name, ()))
+        rows = (map(row.get, columns) for row in table)
+    else:
+        columns, rows = list(table), zip(*table.values(), strict=True)
+    text = io.StringIO()
     # All text is quoted, or a spreadsheet that also splits at semicolons would find a formula in `a;=b`.
-    writer = csv.DictWriter(text, columns, quoting=csv.QUOTE_NONNUMERIC)
-    writer.writeheader()
-    writer.writerows({key: _inert(value) for key, value in row.items()} for row in rows)
+    writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
+    writer.writerows(map(_inert, row) for row in itertools.chain([columns], rows))
     return text.getvalue()
 
 

@@ -1,6 +1,5 @@
 """Reports written to a folder: the page, its tables, and users' text in both."""
 
-import csv
 import html
 import json
 import re
@@ -11,33 +10,17 @@ import pytest
 from conftest import cli, cli_json
 from hypothesis import example, given
 from hypothesis import strategies as st
+from reading_reports import chart_titles, page, rows, save_spec
 
 import brigand
 from brigand.common.spec.tables.arms import ArmsTable
 from brigand.lab import simulator, sweep
 from brigand.report.charts import chart, series
+from brigand.report.folder import replace_report
 from brigand.report.writer import write_report
 from brigand.server.summary import summarizer
 
 AWKWARD = ["<script>alert(1)</script>", "[bold]", "=cmd()", " @SUM(1)", 'a;=b,"c"']
-
-
-def rows(path):
-    with Path(path).open(encoding="utf-8", newline="") as file:
-        return list(csv.DictReader(file))
-
-
-def page(folder):
-    return Path(folder, "report.html").read_text("utf-8")
-
-
-def chart_titles(folder):
-    return [html.unescape(title) for title in re.findall("<h3>(.*?)</h3>", page(folder))]
-
-
-def save_spec(folder):
-    Path("again.toml").write_text(html.unescape(re.search('id="spec">(.*?)</pre>', page(folder), re.DOTALL)[1]))
-    return "again.toml"
 
 
 def test_a_run_leaves_a_report_that_agrees_with_it_and_can_repeat_it():
@@ -86,35 +69,6 @@ def test_a_folder_that_cannot_be_written_is_refused_before_the_work(command):
     assert (done.stdout, done.stderr) == ("", "brigand: cannot write a report in taken: it is a file\n")
 
 
-def test_a_simulated_sweep_compares_algorithms_and_has_a_row_for_each_run():
-    lists = "--algorithm", "elimination,independent", "--agents", "2,4"
-    results = cli_json("simulate", *lists, "--horizon", 1000, "--runs", 3, "--out", "out")
-
-    assert chart_titles("out") == [
-        "Regret against communication",
-        "Regret over time, with 2 agents",
-        "Regret over time, with 4 agents",
-        "Regret against agents",
-        "Rounds against agents",
-    ]
-    runs = rows("out/runs.csv")
-    assert len(runs) == 12
-    assert sum(float(run["regret"]) for run in runs[:3]) / 3 == pytest.approx(results[0].regret)
-    assert [again.regret for again in brigand.simulate(save_spec("out"))] == [result.regret for result in results]
-
-
-def test_a_sweep_of_budgets_can_be_repeated_from_its_page():
-    results = brigand.simulate(budget=[200, 400], runs=2)
-    write_report(results, "out")
-    assert [again.regret for again in brigand.simulate(save_spec("out"))] == [result.regret for result in results]
-
-
-def test_a_real_sweep_plots_latency_against_delay():
-    write_report(brigand.run(arms={"a": 0.2, "b": 0.6}, agents=1, horizon=300, delay_ms=[0, 2]), "out")
-    assert "Latency against delay in ms" in chart_titles("out")
-    assert [float(run["delay_ms"]) for run in rows("out/runs.csv")] == [0, 2]
-
-
 def test_a_series_of_tasks_lists_them():
     Path("tasks.csv").write_text("task,arm,mean\nmonday,a,0.2\nmonday,b,0.7\ntuesday,a,0.7\ntuesday,b,0.2\n")
     write_report(brigand.run(arms="tasks.csv", agents=1, horizon=500, seed=1), "out")
@@ -150,7 +104,36 @@ def test_a_report_replaces_an_earlier_one_but_never_the_users_file():
     sweep_results = brigand.simulate(horizon=100, runs=1)
     write_report(sweep_results, "out")
     assert {path.stem for path in Path("out").glob("*.csv")} == {"summary", "runs", "curves", "arms"}
+    assert {path.name for path in Path("out/figures").iterdir()} == {"regret-over-time.svg", "regret-over-time.csv"}
     Path("out/runs.csv").write_text("with my remarks")
     with pytest.raises(brigand.InputError, match=r"your runs\.csv"):
         write_report(sweep_results, "out")
     assert Path("out/report.html").exists()
+
+
+def test_a_figure_steps_aside_for_a_file_of_the_users():
+    results = brigand.simulate(horizon=100, runs=1)
+    write_report(results, "out")
+    Path("out/figures/regret-over-time.svg").write_text("retouched")
+    for _ in range(2):
+        write_report(results, "out")
+    assert Path("out/figures/regret-over-time.svg").read_text() == "retouched"
+    assert len(rows("out/figures/regret-over-time-2.csv")) == len(results.curve)
+    assert len(list(Path("out/figures").iterdir())) == 3
+
+
+def test_calls_outlive_a_report_that_has_none():
+    replace_report("out", [("calls", {".csv": "paid for"}), ("cases", {".csv": "derived"})])
+    replace_report("out", [("summary", {".csv": "of a replay"})])
+    assert {path.name for path in Path("out").glob("*.csv")} == {"calls.csv", "summary.csv"}
+    replace_report("out", [("calls", {".csv": "more"})])
+    assert [path.read_text() for path in Path("out").glob("*.csv")] == ["more"]
+
+
+def test_a_chart_of_live_traffic_has_dates_percentages_and_its_marks():
+    day = 86_400 * 20_000
+    points = [(day, 0.01), (day + 12 * 3_600, 0.035)]
+    drawn = chart("t", "x", "y", [series("a", points)], time=True, percent=True, marks=[(day + 60, "in"), (0, "out")])
+    assert drawn.x.ticks == {"04 Oct": 0, "03:00": 25, "06:00": 50, "09:00": 75, "12:00": 100}
+    assert drawn.y.ticks["2%"] == drawn.y.place(0.02) == 50
+    assert [text for _, text in drawn.marks] == ["in"]

@@ -48,6 +48,15 @@ class GaussianHierarchy:
     def draw(self, terms: Array, rng: np.random.Generator) -> Array:
         return self.meta_posterior(terms).draw(rng)
 
+    def draw_tasks(self, tasks: int, arms: int, rng: np.random.Generator) -> tuple[Array, Array]:
+        """A γ from the meta-prior, and a row of means for each task."""
+        gamma = rng.normal(0, self.sigma_q, arms)
+        return gamma, rng.normal(gamma, self.sigma_0, (tasks, arms))
+
+    def task_prior(self, gamma: Array) -> tuple[Array, Array]:
+        """The mean and variance of a task's means, given γ."""
+        return gamma, np.full(gamma.shape, self.sigma_0**2)
+
     def posterior(self, gamma: Array, pulls: Array, totals: Array, gamma_variance: Array | float = 0.0) -> Normal:
         """Of a task's means, from N(γ, σ0² + `gamma_variance`). That integrates γ out, as AdaTS does (Basu, 2021)."""
         noise = self.sigma**2
@@ -84,6 +93,15 @@ class BetaHierarchy:
 
     def draw(self, terms: Array, rng: np.random.Generator) -> Array:
         return np.asarray(rng.choice(len(self.log_q), p=self.meta_posterior(terms)))
+
+    def draw_tasks(self, tasks: int, arms: int, rng: np.random.Generator) -> tuple[Array, Array]:
+        gamma = self.draw(np.zeros(len(self.log_q)), rng)
+        return gamma, rng.beta(self.alpha[gamma], self.beta[gamma], (tasks, arms))
+
+    def task_prior(self, gamma: Array) -> tuple[Array, Array]:
+        strength = self.alpha[gamma] + self.beta[gamma]
+        mean = self.alpha[gamma] / strength
+        return mean, mean * (1 - mean) / (strength + 1)
 
     def posterior(self, gamma: Array, pulls: Array, totals: Array) -> Array:
         """The α and the β of a task's rates."""

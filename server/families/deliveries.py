@@ -2,8 +2,9 @@
 
 import numpy as np
 
+from brigand.common.stats.evidence import Evidence
 from brigand.common.stats.packing import pack_rows
-from brigand.common.stats.reward_models import Bounded
+from brigand.common.stats.reward_models import Bounded, reward_model
 from brigand.proto.experiment_pb2 import Definition
 from brigand.proto.families_pb2 import Delivery, PriorRequest, Task
 from brigand.server.coordinators.base import Coordinator
@@ -23,17 +24,23 @@ def request_for(definition: Definition) -> PriorRequest:
 
 def delivery_of(coordinator: Coordinator) -> Delivery:
     """Its evidence so far. Its `age` is as of time 0: whoever sends it adds the time of sending."""
-    definition, model, evidence = coordinator.definition, coordinator.model, coordinator.comparable()
-    version, rows = coordinator.evidence_version, evidence.rows
+    return delivery(
+        coordinator.definition, coordinator.comparable(), coordinator.evidence_version, real=coordinator.real
+    )
+
+
+def delivery(definition: Definition, evidence: Evidence, version: int, *, real: bool) -> Delivery:
+    model, rows = reward_model(definition.settings), evidence.rows
     if isinstance(model, Bounded):
         rows = evidence.pulls, model.successes(evidence), np.zeros(len(evidence))
+    task = Task(
+        name=f"{definition.uid:x}", version=min(version, 2**63 - 1), arms=definition.arms, table=pack_rows(rows)
+    )
     return Delivery(
         family=definition.settings.family,
         reward=definition.settings.reward,
-        simulated=not coordinator.real,
-        task=Task(
-            name=f"{definition.uid:x}", version=min(version, 2**63 - 1), arms=definition.arms, table=pack_rows(rows)
-        ),
+        simulated=not real,
+        task=task,
         epoch=definition.prior.epoch,
         age=-definition.prior.asked_at,
     )

@@ -80,8 +80,7 @@ class GivenBeta(Model):
         chances = (
             np.eye(self.whole_size)[hierarchy.draw(sums.whole, rng)] if rng else hierarchy.meta_posterior(sums.whole)
         )
-        strengths = hierarchy.alpha + hierarchy.beta
-        rates = hierarchy.alpha / strengths
+        rates, spreads = hierarchy.task_prior(np.arange(self.whole_size))
         means = chances @ rates
-        variances = chances @ (rates * (1 - rates) / (strengths + 1) + (rates - means) ** 2)
+        variances = chances @ (spreads + (rates - means) ** 2)
         return Prior(means=np.resize(means, len(sums.rows)), variances=np.resize(variances, len(sums.rows)))
