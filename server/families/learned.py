@@ -28,7 +28,8 @@ GRID = 2.0 ** np.arange(-16, 11)
 NOISE_PULLS = 12.0
 # In the grid's units. A wilder reading would leave rounding errors in the sums when it is taken out again.
 WILDEST = 1e4
-_ARMS_AT_ONCE = 2_000
+# Arms in one step over the whole grid. Its arrays then fit in a processor's cache.
+_ARMS_AT_ONCE = 128
 _WHOLE = np.dtype(
     [
         *((name, "<f8") for name in ("tasks", "origin", "unit", "noise")),
@@ -52,11 +53,13 @@ def _half_cauchy(scale: float) -> Array:
 _DEVIATION_PRIOR, _OFFSET_PRIOR, _LEVEL_PRIOR = _half_cauchy(0.1), _half_cauchy(0.5), _half_cauchy(0.3)
 
 
-def _moments(readings: Readings) -> Array:
+def _moments(readings: Readings) -> tuple[Array, Array, Array]:
     """For each reading and each variance of the grid: its weight, weight × value, and log-likelihood about 0."""
-    values, precisions = readings.values[:, None], readings.precisions[:, None]
-    weights = Readings(values, precisions).weights(GRID)
-    return np.array([weights, weights * values, -0.5 * (np.log1p(precisions * GRID) + weights * values * values)])
+    values, precisions = readings.values[..., None], readings.precisions[..., None]
+    gains = 1 + precisions * GRID
+    weights = precisions / gains
+    weighted = weights * values
+    return weights, weighted, -0.5 * (np.log(gains) + weighted * values)
 
 
 def _typical(belief: Array) -> Array:
@@ -89,7 +92,7 @@ class _Beliefs:
         self.offset_variance = float(_typical(chances @ of_offsets))
         self.level = float((of_levels * weighted / precision).sum())
         self.level_variance = float(_typical(of_levels.sum(axis=0)) + 1 / (of_levels * precision).sum())
-        precision, weighted = np.hsplit(sums.rows, 2)
+        precision, weighted = sums.rows[:, : len(GRID)], sums.rows[:, len(GRID) :]
         each = normal_posterior(precision, weighted, _typical(of_offsets))
         means = each.mean @ chances
         self.offsets = Normal(means, (each.variance + (each.mean - means[:, None]) ** 2) @ chances)
@@ -97,35 +100,39 @@ class _Beliefs:
         self.known = np.maximum(precision, 0) @ chances
 
 
-def _integrated_fit(without: Array, within: Array, weights: Array, known: Array) -> Array:
-    """What integrating out a task's offsets and its level adds to the log-likelihood of each σ0² and σq²."""
-    fit, level_precision = np.zeros((2, len(GRID), len(GRID)))
-    for first in range(0, len(weights), _ARMS_AT_ONCE):
-        arms = slice(first, first + _ARMS_AT_ONCE)
-        fit += _offsets_fit(within[arms]) - _offsets_fit(without[arms])
-        doubts = 1 / (1 / GRID + known[arms, None, None])
-        level_precision += (weights[arms, :, None] / (1 + weights[arms, :, None] * doubts)).sum(axis=0)
-    return np.asarray(fit - 0.5 * np.log(level_precision))
+def _levels_fit(weights: Array, known: Array) -> Array:
+    """-½ Σ_tasks ln P, for each σ0² and σq². `weights` is by task, arm and σ0², and `known` by task and arm."""
+    with np.errstate(divide="ignore", over="ignore"):
+        spreads, doubts = 1 / weights[..., None], 1 / (1 / GRID + known[..., None, None])
+    precisions = np.zeros((len(weights), len(GRID), len(GRID)))
+    for first in range(0, weights.shape[1], _ARMS_AT_ONCE):
+        variances = spreads[:, first : first + _ARMS_AT_ONCE] + doubts[:, first : first + _ARMS_AT_ONCE]
+        precisions += np.reciprocal(variances, out=variances).sum(axis=1)
+    return np.asarray(-0.5 * np.log(precisions).sum(axis=0))
 
 
 def _offsets_fit(rows: Array) -> Array:
-    precision, weighted = np.hsplit(rows[:, :, None], 2)
-    gain = 1 + np.maximum(precision, 0) * GRID
-    return np.asarray(0.5 * (weighted * weighted * GRID / gain - np.log(gain)).sum(axis=0))
+    """½ Σ_arms [V²/(W + 1/σq²) - ln(1 + W·σq²)], for each σ0² and σq². An arm that is new adds nothing."""
+    rows, fit = rows[rows.any(axis=1), :, None], np.zeros((len(GRID), len(GRID)))
+    for first in range(0, len(rows), _ARMS_AT_ONCE):
+        part = rows[first : first + _ARMS_AT_ONCE]
+        gains = 1 + np.maximum(part[:, : len(GRID)], 0) * GRID
+        fit += GRID * (part[:, len(GRID) :] ** 2 / gains).sum(axis=0) - np.log(gains).sum(axis=0)
+    return 0.5 * fit
 
 
-def _gaussian_readings(whole: Any, evidence: Evidence) -> tuple[Readings, float] | None:
-    """The readings and the noise in the grid's units, which the first task whose rewards vary settles."""
+def _gaussian_readings(whole: Any, evidence: Evidence) -> tuple[Array, Array, Array]:
+    """One task's noise, values and precisions in the grid's units, which the first task whose rewards vary settles."""
     means = evidence.means[evidence.pulls > 0]
     if not whole["tasks"]:
         whole["origin"], whole["unit"] = means.mean(), np.sqrt(evidence.m2.sum() / evidence.pulls.sum() + means.var())
         if whole["unit"] <= 1e-13 * np.abs(means).max():
-            return None
+            return np.zeros(1), np.zeros(len(evidence)), np.zeros(len(evidence))
     unit, noise = whole["unit"], Gaussian(minimize=False).noise(evidence)
     raw = mean_readings(evidence, noise)
     values = np.clip((raw.values - whole["origin"]) / unit, -WILDEST, WILDEST)
     precisions = np.minimum(raw.precisions, (WILDEST / unit) ** 2) * unit**2
-    return Readings(values, precisions), min(noise, (WILDEST * unit) ** 2) / unit**2
+    return np.array([min(noise, (WILDEST * unit) ** 2) / unit**2]), values, precisions
 
 
 class Learned(Model):
@@ -136,40 +143,47 @@ class Learned(Model):
     def __init__(self, *, gaussian: bool) -> None:
         self._gaussian = gaussian
 
-    def term(self, sums: Sums, evidence: Evidence) -> Array | None:
-        pulled = np.count_nonzero(evidence.pulls)
-        if pulled < 2 or evidence.pulls.sum() <= pulled:
-            return None
-        beliefs = _Beliefs(sums)
-        if not self._gaussian:
-            readings, noise = rate_readings(evidence.pulls, evidence.total, beliefs.offsets.mean), 0.0
-        elif found := _gaussian_readings(_whole(sums), evidence):
-            readings, noise = found
+    def terms(self, sums: Sums, arms: Array, evidence: Evidence) -> tuple[Array, Array]:
+        pulled = np.count_nonzero(evidence.pulls, axis=1)
+        tasks = np.flatnonzero((pulled >= 2) & (evidence.pulls.sum(axis=1) > pulled))
+        if not len(tasks):
+            return tasks, tasks
+        beliefs, arms = _Beliefs(sums), arms[tasks]
+        offsets = beliefs.offsets.mean[arms]
+        if self._gaussian:
+            each = (_gaussian_readings(_whole(sums), evidence[task]) for task in tasks)
+            noises, *rows = map(np.array, zip(*each, strict=True))
+            readings = Readings(*rows)
         else:
-            return None
-        weights = readings.weights(beliefs.deviation_variance + beliefs.offsets.variance)
-        if weights.sum() < WILDEST**-2:
-            return None
-        level = weights @ (readings.values - beliefs.offsets.mean) / weights.sum()
-        return np.concatenate([[noise, level], readings.values - level, readings.precisions, beliefs.known])
+            noises = np.zeros((len(tasks), 1))
+            readings = rate_readings(evidence.pulls[tasks], evidence.total[tasks], offsets)
+        weights = readings.weights(beliefs.deviation_variance + beliefs.offsets.variance[arms])
+        precisions = weights.sum(axis=1, keepdims=True)
+        levels = (weights * (readings.values - offsets)).sum(axis=1, keepdims=True) / np.maximum(precisions, 1e-300)
+        terms = np.hstack([noises, levels, readings.values - levels, readings.precisions, beliefs.known[arms]])
+        informative = precisions[:, 0] >= WILDEST**-2
+        return tasks[informative], terms[informative]
 
-    def add(self, sums: Sums, term: Array, sign: int) -> None:
+    def add(self, sums: Sums, arms: Array, terms: Array, sign: int) -> None:
         whole = _whole(sums)
-        whole["tasks"] += sign
+        whole["tasks"] += sign * len(terms)
         if not whole["tasks"]:
             sums.whole[:] = sums.rows[:] = 0
             return
-        (noise, level), (values, precisions, known) = term[:2], term[2:].reshape(3, -1)
-        weights, weighted, fit = _moments(Readings(values, precisions))
-        before, sums.rows = sums.rows, sums.rows + sign * np.hstack([weights, weighted])
-        without, within = (before, sums.rows) if sign > 0 else (sums.rows, before)
-        whole["fit"] += sign * (fit.sum(axis=0)[:, None] + _integrated_fit(without, within, weights, known))
-        level_precisions = weights.sum(axis=0)
-        levels = _moments(Readings(np.full(len(GRID), level), level_precisions))
-        # `_integrated_fit` has already counted how sharply the readings fix the level.
-        levels[2] += 0.5 * np.log(level_precisions)[:, None]
-        whole["levels"] += sign * levels
-        whole["noise"] += sign * noise
+        whole["noise"] += sign * terms[:, 0].sum()
+        before, step = _offsets_fit(sums.rows), max(_ARMS_AT_ONCE // arms.shape[1], 1)
+        for first in range(0, len(terms), step):
+            part = terms[first : first + step]
+            values, precisions, known = part[:, 2:].reshape(len(part), 3, -1).swapaxes(0, 1)
+            weights, weighted, fit = _moments(Readings(values, precisions))
+            sums.add_to_rows(arms[first : first + step], sign * np.concatenate([weights, weighted], axis=2))
+            whole["fit"] += sign * (fit.sum(axis=(0, 1))[:, None] + _levels_fit(weights, known))
+            level_precisions = weights.sum(axis=1)
+            levels = np.array([moment.sum(axis=0) for moment in _moments(Readings(part[:, 1:2], level_precisions))])
+            # `_levels_fit` has already counted how sharply the readings fix the level.
+            levels[2] += 0.5 * np.log(level_precisions).sum(axis=0)[:, None]
+            whole["levels"] += sign * levels
+        whole["fit"] += _offsets_fit(sums.rows) - before
 
     def prior(self, sums: Sums, rng: np.random.Generator | None) -> Prior:
         whole = _whole(sums)

@@ -20,19 +20,27 @@ class Sums:
     whole: Array
     rows: Array
 
+    def add_to_rows(self, arms: Array, changes: Array) -> None:
+        """Both have a row for each task. Tasks may share an arm, so they take turns."""
+        for places, change in zip(arms, changes, strict=True):
+            self.rows[places] += change
+
 
 class Model(ABC):
-    """Sums start as zeros. A task's term is stored, and taking it out again undoes the task."""
+    """Sums start as zeros. A task's term is stored, and taking it out again undoes the task.
+
+    Tasks come in batches of one size: `arms` and `evidence` have a row for each, and `arms` indexes `sums.rows`.
+    """
 
     whole_size: int
     row_size: int
 
     @abstractmethod
-    def term(self, sums: Sums, evidence: Evidence) -> Array | None:
-        """None if the task has nothing to teach this model."""
+    def terms(self, sums: Sums, arms: Array, evidence: Evidence) -> tuple[Array, Array]:
+        """The numbers of the tasks that have something to teach this model, and a row for each of those."""
 
     @abstractmethod
-    def add(self, sums: Sums, term: Array, sign: int) -> None: ...
+    def add(self, sums: Sums, arms: Array, terms: Array, sign: int) -> None: ...
 
     @abstractmethod
     def prior(self, sums: Sums, rng: np.random.Generator | None) -> Prior:
@@ -45,11 +53,11 @@ class GivenGaussian(Model):
     def __init__(self, given: Hyperparameters) -> None:
         self._hierarchy = GaussianHierarchy.of(given)
 
-    def term(self, sums: Sums, evidence: Evidence) -> Array:
-        return self._hierarchy.term(evidence.pulls, evidence.total).ravel()
+    def terms(self, sums: Sums, arms: Array, evidence: Evidence) -> tuple[Array, Array]:
+        return np.arange(len(arms)), np.hstack(list(self._hierarchy.term(evidence.pulls, evidence.total)))
 
-    def add(self, sums: Sums, term: Array, sign: int) -> None:
-        sums.rows += sign * term.reshape(2, -1).T
+    def add(self, sums: Sums, arms: Array, terms: Array, sign: int) -> None:
+        sums.add_to_rows(arms, sign * terms.reshape(len(arms), 2, -1).swapaxes(1, 2))
 
     def prior(self, sums: Sums, rng: np.random.Generator | None) -> Prior:
         hierarchy = self._hierarchy
@@ -68,12 +76,12 @@ class GivenBeta(Model):
         self._hierarchy = BetaHierarchy.of(given)
         self.whole_size = len(given.candi_means)
 
-    def term(self, sums: Sums, evidence: Evidence) -> Array | None:
-        fits = self._hierarchy.alpha.shape[1] in (1, len(evidence))
-        return self._hierarchy.term(evidence.pulls, evidence.total) if fits else None
+    def terms(self, sums: Sums, arms: Array, evidence: Evidence) -> tuple[Array, Array]:
+        tasks = np.arange(len(arms) if self._hierarchy.alpha.shape[1] in (1, arms.shape[1]) else 0)
+        return tasks, np.array([self._hierarchy.term(evidence.pulls[task], evidence.total[task]) for task in tasks])
 
-    def add(self, sums: Sums, term: Array, sign: int) -> None:
-        sums.whole += sign * term
+    def add(self, sums: Sums, arms: Array, terms: Array, sign: int) -> None:
+        sums.whole += sign * terms.sum(axis=0)
 
     def prior(self, sums: Sums, rng: np.random.Generator | None) -> Prior:
         hierarchy = self._hierarchy

@@ -1,11 +1,12 @@
 """The prior service: the answer to each call. It knows nothing of SQL, sockets or experiments.
 
 A family keeps every task's evidence, and a pool of sums for each model in use: one for real experiments and one for
-simulated ones. Imported tasks feed both.
+simulated ones. Imported tasks feed both. A pool is made when it is first needed, from the tasks that are stored.
 """
 
 import time
 from collections.abc import Callable, Iterable
+from itertools import islice
 from typing import Any
 
 from brigand.common import limits
@@ -16,8 +17,8 @@ from brigand.common.spec.definition import check_name
 from brigand.common.stats.random_streams import FAMILY, random_stream
 from brigand.proto import families_pb2 as wire
 from brigand.report.wording import counted
-from brigand.server.families.checks import check_delivery, check_request, check_task
-from brigand.server.families.pools import Pool
+from brigand.server.families.checks import check_delivery, check_request, check_tasks
+from brigand.server.families.pools import BATCH_ARMS, Pool
 from brigand.server.families.store import FamilyStore
 
 MAX_FAMILIES = 100_000
@@ -73,12 +74,13 @@ class FamilyService:
 
     def _import(self, history: wire.History) -> wire.Receipt:
         check_name(history.family)
-        for task in history.tasks:
-            check_task(task, "bounded")
+        check_tasks(history.tasks, "bounded")
         return self._add_tasks(history.family, "bounded", "imported", history.tasks)
 
     def _add_tasks(self, family: str, reward: str, source: str, sent: Iterable[wire.Task]) -> wire.Receipt:
         self._ensure_family(family, reward)
+        # Made now, so that the first real experiment after a long import does not wait for it.
+        self._pool(family, reward, "real" if source == "imported" else source)
         # Under its source's name, so that no delivery can replace an imported task.
         tasks = {f"{source}/{task.name}": task for task in sent}
         stored, changed = self._store.tasks_named(family, list(tasks)), []
@@ -86,15 +88,12 @@ class FamilyService:
             task = wire.Task(name=name, version=each.version, arms=each.arms, table=each.table)
             if name not in stored or (stored[name] != task and stored[name].version <= task.version):
                 changed.append(task)
-        replaced = [stored[task.name] for task in changed if task.name in stored]
+        replaced = {task.name: stored[task.name] for task in changed if task.name in stored}
         if changed:
             self._store.put_tasks(family, source, changed, len(changed) - len(replaced))
         for record in self._store.pools(family):
             if source in (record.source, "imported"):
-                pool = Pool(self._store, record, reward)
-                for task in changed:
-                    pool.remove(stored.get(task.name, task))
-                    pool.add(task)
+                Pool(self._store, record, reward).add(changed, replaced)
         return wire.Receipt(
             added=len(tasks) - len(stored), replaced=len(replaced), unchanged=len(stored) - len(replaced)
         )
@@ -110,21 +109,20 @@ class FamilyService:
         if self._store.count() >= MAX_FAMILIES:
             raise InputError(f"the prior service holds its limit of {MAX_FAMILIES:,} families; forget some")
         self._store.create(family, reward)
-        for source in _SOURCES.values():
-            self._pool(family, reward, source)
 
     def _pool(self, family: str, reward: str, source: str, given: bytes = b"") -> Pool:
-        """Hyperparameters that are new to the family are applied, once, to the tasks that it already has."""
+        """A model that is new to the family is applied, once, to the tasks that it already has."""
         records = {record.hyperparameters: record for record in self._store.pools(family) if record.source == source}
         if given in records:
             return Pool(self._store, records[given], reward)
-        if len(records) > MAX_GIVEN_MODELS:
+        if given and len(records.keys() - {b""}) >= MAX_GIVEN_MODELS:
             raise InputError(
                 f"{family} has its limit of {MAX_GIVEN_MODELS} sets of hyperparameters; use another family"
             )
         pool = Pool(self._store, self._store.create_pool(family, source, given), reward)
-        for task in self._store.tasks_for(family, source):
-            pool.add(task)
+        stored = self._store.tasks_for(family, source)
+        while tasks := list(islice(stored, BATCH_ARMS)):
+            pool.add(tasks, {})
         return pool
 
     def _family(self, name: str) -> wire.Family:

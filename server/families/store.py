@@ -127,8 +127,8 @@ class FamilyStore:
         return {name: Task.FromString(task) for name, task in found.items()}
 
     def tasks_for(self, family: str, source: str) -> Iterator[Task]:
-        """Those that teach the pools of this source."""
-        query = "SELECT task FROM tasks WHERE family = ? AND source IN (?, 'imported')"
+        """Those that teach the pools of this source, oldest first."""
+        query = "SELECT task FROM tasks WHERE family = ? AND source IN (?, 'imported') ORDER BY rowid"
         return (Task.FromString(task) for (task,) in self._sql(query, (family, source)))
 
     def put_tasks(self, family: str, source: str, tasks: Sequence[Task], new: int) -> None:
