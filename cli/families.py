@@ -84,6 +84,7 @@ def _row(arm: str, prior: Result) -> tuple[str, ...]:
 def import_(
     name: Family,
     table: Annotated[Path, typer.Argument(metavar="FILE", help="With the columns task, arm, successes and trials.")],
+    columns: Annotated[str | None, typer.Option(metavar="ROLE=TITLE,...", help="Which column is which.")] = None,
     server: ServerOption = None,
     json: Json = False,
 ) -> None:
@@ -92,7 +93,7 @@ def import_(
     from brigand.lab.home import open_families
 
     with open_families(server) as families:
-        tasks = families.import_table(name, table)
+        tasks = families.import_table(name, table, columns)
     if json:
         printing.print_json([tasks])
     else:

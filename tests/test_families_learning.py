@@ -10,7 +10,7 @@ from scipy.special import expit
 import brigand
 from brigand.common.rpc import methods
 from brigand.common.stats.packing import pack_rows
-from brigand.proto.families_pb2 import Delivery, Hyperparameters, PriorRequest, Task
+from brigand.proto.families_pb2 import Delivery, History, Hyperparameters, PriorRequest, Task
 from brigand.server.families.service import FamilyService
 from brigand.server.families.store import FamilyStore
 
@@ -65,6 +65,47 @@ def test_explicit_values_give_the_classes_prior_whenever_they_are_first_named(se
     draws = [ask(service, seed=seed, sigma=1, sigma_0=0.3, sigma_q=2, method="meta-ts") for seed in range(300)]
     assert draws[0].variances[:] == pytest.approx([0.09] * 4)
     assert np.var([draw.means[0] for draw in draws]) == pytest.approx(learner.meta_post.variance[0], rel=0.25)
+
+
+def history(count, shift=0.0):
+    """Tasks of two to four arms, some of which teach nothing."""
+    rng = np.random.default_rng(0)
+    for number in range(count):
+        arms = rng.permutation(4)[: rng.integers(2, 5)]
+        trials = rng.choice([0, 200, 900], len(arms), p=[0.1, 0.45, 0.45])
+        wins = rng.binomial(trials, expit(rng.normal(-2, 0.5) + (0.2 + shift) * arms + rng.normal(0, 0.1, len(arms))))
+        yield Task(name=str(number), arms=[ARMS[arm] for arm in arms], table=pack_rows([trials, wins, 0 * wins]))
+
+
+@pytest.mark.parametrize("given", [{}, {"phi_beta": 0.1, "candi_means": [{"means": [0.14]}, {"means": [0.16]}]}])
+def test_an_import_teaches_as_its_tasks_would_one_by_one_and_can_be_corrected(service, given):
+    def imported(family, tasks):
+        return service.call(methods.IMPORT, History(family=family, tasks=tasks))
+
+    def moments(family):
+        prior = ask(service, family, "bounded", **given)
+        return [*prior.means, *np.sqrt(prior.variances), *np.diff(prior.profile.offsets), int(prior.note.split()[4])]
+
+    for task in history(300):
+        imported("single", [task])
+    imported("whole", history(300))
+    imported("corrected", history(300, shift=-0.4))
+    assert moments("corrected") != pytest.approx(moments("single"), rel=0.1)
+    assert imported("corrected", history(300)).replaced > 250
+    assert moments("whole") == pytest.approx(moments("single"), rel=0.01)
+    assert moments("corrected")[:4] == pytest.approx(moments("single")[:4], rel=0.2)
+
+
+def test_an_accent_matches_however_it_is_encoded(service):
+    def task(accent):
+        return Task(
+            name=f"{accent}t", arms=[f"caf{accent}", "b"], table=pack_rows(np.array([[99, 99], [60, 9], [0, 0]]))
+        )
+
+    service.call(methods.IMPORT, History(family="f", tasks=[task("e\u0301")]))
+    assert service.call(methods.IMPORT, History(family="f", tasks=[task("\xe9")])).unchanged == 1
+    means = service.call(methods.ASK, PriorRequest(family="f", reward="bounded", arms=["caf\xe9", "new"])).means
+    assert means[0] > 1.2 * means[1]
 
 
 @pytest.mark.filterwarnings("error")

@@ -57,4 +57,4 @@ def check_tasks(tasks: Sequence[Task], reward: str) -> None:
 
 def _require(tasks: Sequence[Task], holds: Array, fault: str) -> None:
     if not holds.all():
-        raise InputError(f"in task {tasks[holds.all(axis=1).argmin()].name!r}, {fault}")
+        raise InputError(f"in task {tasks[int(holds.all(axis=1).argmin())].name!r}, {fault}")

@@ -5,7 +5,8 @@ simulated ones. Imported tasks feed both. A pool is made when it is first needed
 """
 
 import time
-from collections.abc import Callable, Iterable
+import unicodedata
+from collections.abc import Callable, Container, Iterable, Sequence
 from itertools import islice
 from typing import Any
 
@@ -19,7 +20,7 @@ from brigand.proto import families_pb2 as wire
 from brigand.report.wording import counted
 from brigand.server.families.checks import check_delivery, check_request, check_tasks
 from brigand.server.families.pools import BATCH_ARMS, Pool
-from brigand.server.families.store import FamilyStore
+from brigand.server.families.store import FamilyStore, arms_of
 
 MAX_FAMILIES = 100_000
 # Sets of explicit hyperparameters in one family. Each is updated by every task.
@@ -54,7 +55,10 @@ class FamilyService:
         self._ensure_family(name, request.reward)
         pool = self._pool(name, request.reward, _SOURCES[request.simulated], given.SerializeToString())
         draws = request.hyperparameters.method == "meta-ts"
-        prior = pool.prior(request.arms, random_stream(request.seed, FAMILY, 0) if draws else None)
+        prior = pool.prior(
+            _respelled(request.arms[:], self._spellings(name, request.arms, self._store.known_arms)),
+            random_stream(request.seed, FAMILY, 0) if draws else None,
+        )
         prior.epoch = self._store.forgotten(name)[0] + 1
         if pool.record.tasks:
             prior.note = f"The prior comes from {counted(pool.record.tasks, 'earlier task')} of the family {name}."
@@ -77,15 +81,17 @@ class FamilyService:
         check_tasks(history.tasks, "bounded")
         return self._add_tasks(history.family, "bounded", "imported", history.tasks)
 
-    def _add_tasks(self, family: str, reward: str, source: str, sent: Iterable[wire.Task]) -> wire.Receipt:
+    def _add_tasks(self, family: str, reward: str, source: str, sent: Sequence[wire.Task]) -> wire.Receipt:
         self._ensure_family(family, reward)
         # Made now, so that the first real experiment after a long import does not wait for it.
         self._pool(family, reward, "real" if source == "imported" else source)
         # Under its source's name, so that no delivery can replace an imported task.
         tasks = {f"{source}/{task.name}": task for task in sent}
-        stored, changed = self._store.tasks_named(family, list(tasks)), []
-        for name, each in tasks.items():
-            task = wire.Task(name=name, version=each.version, arms=each.arms, table=each.table)
+        names = _respelled(list(tasks), self._spellings(family, tasks, self._store.tasks_named))
+        arms = self._spellings(family, arms_of(sent), self._store.known_arms)
+        stored, changed = self._store.tasks_named(family, names), []
+        for name, each in zip(names, tasks.values(), strict=True):
+            task = wire.Task(name=name, version=each.version, arms=_respelled(each.arms[:], arms), table=each.table)
             if name not in stored or (stored[name] != task and stored[name].version <= task.version):
                 changed.append(task)
         replaced = {task.name: stored[task.name] for task in changed if task.name in stored}
@@ -97,6 +103,19 @@ class FamilyService:
         return wire.Receipt(
             added=len(tasks) - len(stored), replaced=len(replaced), unchanged=len(stored) - len(replaced)
         )
+
+    @staticmethod
+    def _spellings(
+        family: str, names: Iterable[str], held: Callable[[str, list[str]], Container[str]]
+    ) -> dict[str, str]:
+        """An accent may be part of its letter or follow it. For names that the family holds the other way: that way."""
+        forms = {
+            name: (name, unicodedata.normalize("NFC", name), unicodedata.normalize("NFD", name))
+            for name in names
+            if not name.isascii()
+        }
+        found = held(family, list({form for each in forms.values() for form in each}))
+        return {name: next((form for form in each if form in found), name) for name, each in forms.items()}
 
     def _ensure_family(self, family: str, reward: str) -> None:
         """Whoever names a family first settles its kind of reward."""
@@ -141,3 +160,9 @@ class FamilyService:
     def _forget(self, query: wire.FamilyQuery) -> wire.Receipt:
         self._store.forget(self._family(query.family).name, time.time())
         return wire.Receipt()
+
+
+def _respelled(names: list[str], spellings: dict[str, str]) -> list[str]:
+    """Left alone if the list itself has a name both ways, since it then means two things by them."""
+    respelled = [spellings.get(name, name) for name in names] if spellings else names
+    return respelled if respelled is names or len(set(respelled)) == len(names) else names

@@ -2,7 +2,7 @@
 
 import sqlite3
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -125,6 +125,9 @@ class FamilyStore:
     def tasks_named(self, family: str, names: Sequence[str]) -> dict[str, Task]:
         found = self._by_key("SELECT name, task FROM tasks WHERE family = ? AND name IN ({})", family, names)
         return {name: Task.FromString(task) for name, task in found.items()}
+
+    def known_arms(self, family: str, names: Sequence[str]) -> Container[str]:
+        return self._by_key("SELECT name, 1 FROM arms WHERE family = ? AND name IN ({})", family, names)
 
     def tasks_for(self, family: str, source: str) -> Iterator[Task]:
         """Those that teach the pools of this source, oldest first."""
