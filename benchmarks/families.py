@@ -5,6 +5,9 @@ python -m benchmarks.families [--scenarios FOLDER] [--only SECTION]
 
 import argparse
 import csv
+import os
+import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Iterable, Iterator, Sequence
@@ -17,22 +20,19 @@ from scipy.special import expit
 
 import brigand
 from benchmarks import harness
-from brigand.common.algorithms.meta_ts import GaussianHierarchy
 from brigand.common.rpc import methods
 from brigand.common.spec.definition import define
 from brigand.common.spec.options import Spec
 from brigand.common.spec.tables.arms import ArmsTable
 from brigand.common.stats.evidence import Array
 from brigand.common.stats.packing import pack_rows
-from brigand.common.stats.regret import gaps
-from brigand.lab.simulator import play, play_in_family
+from brigand.lab.simulation import play_in_family
 from brigand.proto.families_pb2 import Delivery, History, PriorRequest, Task
-from brigand.server.families.deliveries import request_for
 from brigand.server.families.service import FamilyService
 from brigand.server.families.store import FamilyStore
 
-PAGE = GaussianHierarchy(sigma=1, sigma_0=0.1, sigma_q=0.5)
-TASKS, STEPS = 20, 200
+GAUSSIAN = {"sigma": 1, "sigma_0": 0.1, "sigma_q": 0.5, "tasks": 20, "agents": 1, "horizon": 200, "seed": 1}
+METHODS = ["oracle", "ada-ts", "meta-ts", "none"]
 SPREAD = np.linspace(0.1, 0.9, 10)
 
 Row = Sequence[object]
@@ -42,74 +42,26 @@ def _mean(values: Any) -> str:
     return f"{np.mean(values):.0f} ± {np.std(values, ddof=1) / len(values) ** 0.5:.0f}"
 
 
-def _written(means: Array, folder: str, **columns: float) -> Path:
+def _written(means: Array, folder: str) -> Path:
     """An arms table with a task for each row of means."""
     with (path := Path(folder, "tasks.csv")).open("w", newline="") as file:
         writer = csv.writer(file)
-        writer.writerow(["task", "arm", "mean", *columns])
-        writer.writerows([task, arm, mean, *columns.values()] for (task, arm), mean in np.ndenumerate(means))
+        writer.writerow(["task", "arm", "mean"])
+        writer.writerows([task, arm, mean] for (task, arm), mean in np.ndenumerate(means))
     return path
 
 
-def _gaussian_tasks(arms: int, runs: int) -> tuple[Array, Array]:
-    """γ for each run, and the means of its tasks. More runs begin with the same ones."""
-    normals = np.random.default_rng(arms).standard_normal((runs, TASKS + 1, arms))
-    gammas = PAGE.sigma_q * normals[:, 0]
-    return gammas, gammas[:, None] + PAGE.sigma_0 * normals[:, 1:]
+def _interval(result: brigand.Result) -> str:
+    return f"{result.regret:.0f} ± {result.regret_interval[1] - result.regret:.0f}"
 
 
-def _all_runs_at_once(gammas: Array, means: Array, learner: str) -> Array:
-    """Each run's regret, from the product's closed forms on whole arrays of runs."""
-    rng, runs = np.random.default_rng(0), np.arange(len(means))
-    terms, regrets = np.zeros((2, *gammas.shape)), np.zeros(len(runs))
-    for task in means.swapaxes(0, 1):
-        meta = PAGE.meta_posterior(terms)
-        priors = {"known prior": (gammas, 0), "Meta-TS": (meta.draw(rng), 0)}
-        gamma, doubt = priors.get(learner, meta)
-        pulls, totals = np.zeros((2, *task.shape))
-        for _ in range(STEPS):
-            arms = PAGE.posterior(gamma, pulls, totals, doubt).draw(rng).argmax(axis=1)
-            pulls[runs, arms] += 1
-            totals[runs, arms] += rng.normal(task[runs, arms], PAGE.sigma)
-        regrets += (pulls * (task.max(axis=1, keepdims=True) - task)).sum(axis=1)
-        if learner != "no sharing":
-            terms += PAGE.term(pulls, totals)
-    return regrets
+def drawn() -> None:
+    def row(arms: int, algorithm: str, runs: int) -> Row:
+        options = GAUSSIAN | {"arms": list("abcd")[:arms], "algorithm": algorithm, "runs": runs}
+        return arms, algorithm, f"{runs:,}", *map(_interval, brigand.simulate(**options, method=METHODS))
 
-
-def _by_class(means: Array, method: str, seed: int) -> float:
-    learner = brigand.GaussianMetaTS(PAGE.sigma, PAGE.sigma_0, PAGE.sigma_q, *means.shape, seed=seed, method=method)
-    rng, regret = np.random.default_rng([1, seed]), 0.0
-    for i, task in enumerate(means):
-        gaps = task.max() - task
-        for t in range(STEPS):
-            arm = learner.take_action(i, t)
-            learner.receive_reward(i, t, arm, rng.normal(task[arm], PAGE.sigma), episode_finished=t == STEPS - 1)
-            regret += gaps[arm]
-    return regret
-
-
-def _by_service(means: Array, seed: int) -> float:
-    with tempfile.TemporaryDirectory() as folder:
-        options = {"algorithm": "pooled", "agents": 1, "horizon": STEPS, "family": "f", "runs": 1, "seed": seed}
-        return float(brigand.simulate(arms=_written(means, folder, sd=PAGE.sigma), **options).regret)
-
-
-def closed_forms(runs: int = 3_000) -> None:
-    learners = ("known prior", "AdaTS", "Meta-TS", "no sharing")
-    rows = ([k, *(_mean(_all_runs_at_once(*_gaussian_tasks(k, runs), name)) for name in learners)] for k in (2, 4))
-    harness.table(f"Gaussian tasks: total regret ± its standard error, {runs:,} runs", ["Arms", *learners], rows)
-
-
-def service(runs: int = 100) -> None:
-    def row(arms: int) -> Row:
-        series = list(enumerate(_gaussian_tasks(arms, runs)[1]))
-        ada, meta = ([_by_class(means, method, seed) for seed, means in series] for method in ("ada-ts", "meta-ts"))
-        served = [_by_service(means, seed) for seed, means in series]
-        return arms, _mean(ada), _mean(meta), _mean(served), f"{np.mean(served) / np.mean(meta):.2f}"
-
-    header = ["Arms", "class, ada-ts", "class, meta-ts", "service, told nothing", "service / meta-ts"]
-    harness.table(f"The classes and the service on the first {runs} of those runs", header, map(row, (2, 4)))
+    rows = (row(arms, *each) for each in (("central", 3_000), ("pooled", 50)) for arms in (2, 4))
+    harness.table("Gaussian tasks: total regret, with its 95% interval", ["Arms", "Algorithm", "Runs", *METHODS], rows)
 
 
 def _compared(name: str, table: Path, algorithm: str, horizon: int, runs: int) -> Row:
@@ -165,16 +117,13 @@ def misleading(runs: int = 100) -> None:
         with closing(FamilyService(FamilyStore.in_memory())) as service:
             for seed in range(50):
                 play_in_family(task(usual, seed), service)
-            prior = service.call(methods.ASK, request_for(task(usual, 0)))
-        alone, misled, lost = [], [], []
-        for seed in range(50, 50 + runs):
-            swapped = task(changed, seed)
-            alone.append(play(swapped).totals.pulls @ gaps(swapped))
-            swapped.prior.CopyFrom(prior)
-            played = play(swapped)
-            misled.append(played.totals.pulls @ gaps(swapped))
-            lost.append((played.eliminated()[0], played.leader() == 0))
-        return algorithm, agents, f"{horizon:,}", _mean(alone), _mean(misled), *(f"{x:.1%}" for x in np.mean(lost, 0))
+            seeds = range(50, 50 + runs)
+            misled = [play_in_family(task(changed, seed), service, teaches=False) for seed in seeds]
+        options = {"algorithm": algorithm, "agents": agents, "horizon": horizon, "runs": runs, "seed": seeds[0]}
+        alone = brigand.simulate(arms={str(arm): mean for arm, mean in enumerate(changed)}, **options)
+        shares = (f"{np.mean([run[key] for run in misled]):.1%}" for key in ("best_lost", "best_found"))
+        regrets = (_mean([run["regret"] for run in each]) for each in (alone.run_table, misled))
+        return algorithm, agents, f"{horizon:,}", *regrets, *shares
 
     header = ["Algorithm", "Agents", "Horizon", "Regret alone", "misled", "Best lost", "Best found"]
     settings = [("elimination", 2, 1_000), ("elimination", 8, 100_000), ("paper", 2, 1_000), ("pooled", 2, 1_000)]
@@ -216,7 +165,36 @@ def cost(sizes: Sequence[int] = (100, 100_000), calls: int = 500) -> None:
     harness.table("Median ms a call, 8 arms, on disk", ["Tasks", "Serve a prior", "Add a task", "Replace a task"], rows)
 
 
-SECTIONS = {section.__name__: section for section in (closed_forms, service, made_series, misleading, cost)}
+def bulk(tasks: int = 50_000, series: int = 200) -> None:
+    """Whole commands, start-up included."""
+    rng = np.random.default_rng(0)
+    rates = expit(rng.normal(-2, 0.5, (tasks, 1)) + np.linspace(0, 0.35, 8) + rng.normal(0, 0.1, (tasks, 8)))
+
+    def timed(*arguments: object) -> str:
+        started, command = time.perf_counter(), [sys.executable, "-m", "brigand", *map(str, arguments)]
+        subprocess.run(command, check=True, capture_output=True, env=os.environ | {"BRIGAND_HOME": folder})
+        return f"{time.perf_counter() - started:.1f}"
+
+    with tempfile.TemporaryDirectory() as folder:
+        lines = (f"{task},{arm},{wins},500\n" for (task, arm), wins in np.ndenumerate(rng.binomial(500, rates)))
+        (past := Path(folder, "past.csv")).write_text("task,arm,successes,trials\n" + "".join(lines))
+        rows = [(f"import {tasks:,} tasks", timed("family", "import", "f", past))]
+        options = (
+            "--arms",
+            _written(rates[:series], folder),
+            *["--family", "f", "--agents", "2", "--horizon", "1000", "--runs", "2"],
+        )
+        for algorithm in "pooled", "elimination":
+            rows.append(
+                (
+                    f"simulate 2 runs of {series} tasks, {algorithm}",
+                    timed("simulate", *options, "--algorithm", algorithm),
+                )
+            )
+    harness.table("Seconds a command, with 8 arms", ["Command", "Seconds"], rows)
+
+
+SECTIONS = {section.__name__: section for section in (drawn, made_series, misleading, cost, bulk)}
 
 
 def figures(scenarios: Path | None) -> None:

@@ -99,18 +99,20 @@ class Study:
         else:
             # Each run has a family of its own, which starts empty and is never stored.
             with closing(FamilyService(FamilyStore.in_memory())) as family:
-                results = [self._in_family(task, number, family) for number, task in enumerate(tasks)]
+                results = [play_in_family(task, family, teaches=self.method != "none") for task in tasks]
         series = aggregation.in_series(results)
         return Result(series, tasks=1, task_regret=[series.regret]) if self.drawn == 1 else series
 
-    def _in_family(self, task: Definition, number: int, family: FamilyService) -> Result:
-        task.prior.CopyFrom(family.call(methods.ASK, request_for(task)))
-        result, evidence = _one_task(task)
-        if self.method != "none":
-            given = delivery(task, evidence, 0, real=False)
-            given.task.name = str(number)
-            family.call(methods.GIVE, given)
-        return result
+
+def play_in_family(task: Definition, family: FamilyService, *, teaches: bool = True) -> Result:
+    task.prior.CopyFrom(family.call(methods.ASK, request_for(task)))
+    result, evidence = _one_task(task)
+    if teaches:
+        given = delivery(task, evidence, 0, real=False)
+        # Simulated experiments share a uid, but the tasks of a run have different seeds.
+        given.task.name = str(task.settings.seed)
+        family.call(methods.GIVE, given)
+    return result
 
 
 def _one_task(definition: Definition) -> tuple[Result, Evidence]:

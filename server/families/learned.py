@@ -151,7 +151,7 @@ class Learned(Model):
         beliefs, arms = _Beliefs(sums), arms[tasks]
         offsets = beliefs.offsets.mean[arms]
         if self._gaussian:
-            each = (_gaussian_readings(_whole(sums), evidence[task]) for task in tasks)
+            each = (_gaussian_readings(_whole(sums), Evidence(*(row[task] for row in evidence.rows))) for task in tasks)
             noises, *rows = map(np.array, zip(*each, strict=True))
             readings = Readings(*rows)
         else:
