@@ -161,3 +161,5 @@ def test_the_arm_limit_is_for_each_task(read, monkeypatch):
     assert len(read(text)) == 2
     with pytest.raises(InputError, match=r"line 6.*limit of 2 arms"):
         read(text + "y,c\n")
+    with pytest.raises(InputError, match=r"line 4.*'c' is past the limit"):
+        read("arm\na\nb\nc\nd")

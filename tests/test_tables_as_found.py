@@ -84,6 +84,7 @@ def test_an_experiment_column_makes_tasks_unless_each_would_have_one_arm():
         "Day,Ad name,Age,Impressions,Link clicks\n1,old,18,1,\n1,old,25,1,1\n2,new,18,2,2\n2,idle,18,0,\n",
         "Ad name,Impressions,Link clicks\n,4,3\nold,2,1\nnew,2,2\n",
         "Variant,Users,Orders\nold,2,1\nnew,2,2\nTotal,4,3\n",
+        "experiment,variant,users,orders\nx,All,4,3\nx,old,2,1\nx,new,2,2\n",
         "arm,case,reward,error\nold,,0,\nnew,,1,\nnew,,,timeout\nold,,1,\nnew,,1,\n",
         "| Variant | Visitors | Conversions |\n|:--|--:|--:|\n| old | 2 | 1 |\n| new | 2 | 2 |\n",
     ],

@@ -18,6 +18,7 @@ from brigand.common.spec.tables.sheet import (
     HEADER_SEARCH_ROWS,
     Column,
     HeaderScore,
+    Row,
     Sheet,
     find_header,
     numbering,
@@ -85,6 +86,9 @@ class DelimitedSheet(Sheet):
     @cached_property
     def _first_rows(self) -> list[tuple[int, list[str]]]:
         return list(islice(self._rows(), HEADER_SEARCH_ROWS))
+
+    def row(self, number: int) -> Row:
+        return next(islice(self._rows(), number, None))
 
     def sample(self, at: int) -> list[str]:
         return [cells[at].strip() for _, cells in self._first_rows]

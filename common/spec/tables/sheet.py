@@ -99,8 +99,11 @@ class Sheet:
         self.notes += [f"left out the columns named {title!r}" for title, times in uses.items() if times > 1]
         return {title: at for at, title in enumerate(self.titles) if uses[title] == 1}
 
+    def row(self, number: int) -> Row:
+        return self.rows[number]
+
     def place(self, row: int) -> str:
-        return f"{self._unit} {self.rows[row][0]}"
+        return f"{self._unit} {self.row(row)[0]}"
 
     def header_error(self, fault: str, at: int | None = None) -> InputError:
         place = f", {self._unit} {self.header_place}" if self.header_place else ""
@@ -109,7 +112,7 @@ class Sheet:
 
     def cell_error(self, row: int, at: int, fault: str) -> InputError:
         """`fault` follows the cell's text. An empty cell has a fault of its own."""
-        cell = text_of(self.rows[row][1][at]).strip()
+        cell = text_of(self.row(row)[1][at]).strip()
         shown = cell if len(cell) <= 40 else cell[:40] + "..."
         said = f"{shown!r} {fault}" if cell else "the cell is empty; fill it in or delete the row"
         return InputError(f"{self.origin}, {self.place(row)}, column {self.titles[at]!r}: {said}")
