@@ -32,7 +32,7 @@ def in_series(results: list[Result]) -> Result:
     """The tasks of one run as one result: the last task's, with totals."""
     if len(results) == 1:
         return results[0]
-    series = Result(results[-1], tasks=len(results), seed=results[0].seed)
+    series = Result(results[-1], tasks=len(results), seed=results[0].seed, spec=results[0].spec)
     series |= {key: sum(task[key] for task in results) for key in SUMMED if series.get(key) is not None}
     series |= {key: float(np.mean([task[key] for task in results])) for key in AVERAGED if key in series}
     series["pulls"], series["last_pulls"] = _summed(task.pulls for task in results), results[-1].pulls

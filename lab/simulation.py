@@ -27,8 +27,8 @@ from brigand.server.families.service import FamilyService
 from brigand.server.families.store import FamilyStore
 
 DEFAULT_RUNS = 20
-# In lockstep runs are cheap, and this many give the mean regret of drawn tasks within about 5%.
-DEFAULT_LOCKSTEP_RUNS = 3_000
+# In lockstep runs are cheap, and 3,000 of 20 drawn tasks give the mean regret within about 5%. Longer runs get fewer.
+LOCKSTEP_RUNS, LOCKSTEP_TASKS = 3_000, 60_000
 
 # Told how many runs are done, and how many there are.
 Progress = Callable[[int, int], None]
@@ -44,7 +44,7 @@ def simulate(spec: SpecFile = None, *, progress: Progress | None = None, **optio
     if specs[0].reward_fn or tables[0].means is None:
         raise InputError("simulate needs true means: an arms table with mean, or successes and trials; else use `run`")
     studies = [Study(sweep.definitions(each, tables), each.named_method or "ada-ts", each.tasks or 0) for each in specs]
-    runs = specs[0].runs or (DEFAULT_LOCKSTEP_RUNS if all(study.in_lockstep for study in studies) else DEFAULT_RUNS)
+    runs = specs[0].runs or min(study.default_runs for study in studies)
     jobs = [(study, block) for study in studies for block in study.blocks(runs)]
     results: list[Result] = []
     finished: list[Result] = []
@@ -71,6 +71,10 @@ class Study:
     @property
     def in_lockstep(self) -> bool:
         return bool(self.drawn) and lockstep.suits(self.tasks[0])
+
+    @property
+    def default_runs(self) -> int:
+        return max(min(LOCKSTEP_RUNS, LOCKSTEP_TASKS // self.drawn), DEFAULT_RUNS) if self.in_lockstep else DEFAULT_RUNS
 
     def blocks(self, runs: int) -> list[range]:
         """The runs of each job."""

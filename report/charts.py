@@ -9,6 +9,8 @@ from brigand.report.axes import Axis, LinearAxis, LogAxis, PercentAxis, TimeAxis
 
 MOST_POINTS = 120
 MOST_MARKS = 50
+# A longer label is left to the legend.
+LABEL_CHARS = 20
 # As many as there are colours and markers.
 MOST_SERIES = 8
 # Values that span this ratio are drawn on a logarithmic scale, where one is allowed.
@@ -64,14 +66,21 @@ class Chart:
         outline = [(x, band[0]) for x, band in ends] + [(x, band[1]) for x, band in reversed(ends)]
         return self.path(outline, width, height)
 
-    def lone_labels(self) -> Iterator[tuple[int, str, Point, bool]]:
-        """Style, label, point and whether the label goes to its left, for lone points whose labels have room."""
-        taken: list[tuple[float, float]] = []
+    def labels_beside(self) -> Iterator[tuple[int, str, Point, bool]]:
+        """In a chart with lone points: the style, text and point of each label, and whether it goes to the left.
+
+        Series that end too near each other for two labels share one.
+        """
+        if all(len(line.points) > 1 for line in self.lines):
+            return
+        groups: dict[tuple[float, float], list[tuple[int, Series]]] = {}
         for style, line in zip(self.styles, self.lines, strict=True):
-            x, y = self.at(*line.points[0][:2])
-            if len(line.points) == 1 and not any(abs(x - other[0]) < 25 and abs(y - other[1]) < 6 for other in taken):
-                taken.append((x, y))
-                yield style, line.label, line.points[0], x > 70
+            x, y = self.at(*line.points[-1][:2])
+            near = (place for place in groups if abs(x - place[0]) < 20 and abs(y - place[1]) < 5)
+            groups.setdefault(next(near, (x, y)), []).append((style, line))
+        for (x, _), group in groups.items():
+            if len(text := ", ".join(line.label for _, line in group)) <= LABEL_CHARS:
+                yield group[0][0], text, group[0][1].points[-1], x > 70
 
     def rows(self) -> list[dict[str, Any]]:
         x, y = self.columns

@@ -11,6 +11,7 @@ from brigand.report.view import Row, Section
 from brigand.report.wording import is_search
 
 MOST_PANELS = 6
+UNEQUAL = 50
 # The options that are numbers, and so can be an axis: its name in a title, and on the axis.
 AXES = {
     "agents": ("agents", "agents, M"),
@@ -113,7 +114,10 @@ def _panels(
     for setting, label, result in zip(settings, sweep.labels(compared), sweep.results, strict=True):
         panels.setdefault(setting, []).append(Series(label, points(result)))
     for setting, lines in islice(panels.items(), MOST_PANELS):
-        yield chart(f"{title}, with {setting}" if setting else title, x, y, lines)
+        # On a linear scale, the worst of very unequal lines would press the others flat.
+        peaks = [max(point.y for point in line.points) for line in lines if line.points]
+        log = "y" if peaks and max(peaks) > UNEQUAL * min(peaks) else ""
+        yield chart(f"{title}, with {setting}" if setting else title, x, y, lines, log=log)
 
 
 def _curve_points(result: Result) -> list[Point]:

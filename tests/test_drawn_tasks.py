@@ -63,6 +63,7 @@ def test_every_algorithm_meets_the_same_tasks_and_each_run_new_ones():
     winners = [[run["best_arm"] for run in result.run_table] for result in results]
     assert winners[0] == winners[1]
     assert len(set(winners[0])) > 1
+    assert [(result.seed, result.spec["seed"]) for result in results] == [(1, 1)] * 2
     assert brigand.simulate(**options | {"seed": 4, "runs": 1}).regret == results[1].run_table[3]["regret"]
     brigand.write_report(results, "out")
     assert [again.task_regret for again in brigand.simulate(save_spec("out"))] == [each.task_regret for each in results]

@@ -27,11 +27,11 @@ class AuthMiddleware:
         self._cookie = f"brigand-{urlsplit(url).port}"
 
     async def __call__(self, request: Request, answer: RequestResponseEndpoint) -> Response:
-        response = self._stop(request) or await answer(request)
+        response = self._refusal(request) or await answer(request)
         response.headers.update(HEADERS)
         return response
 
-    def _stop(self, request: Request) -> Response | None:
+    def _refusal(self, request: Request) -> Response | None:
         # A web site can point its own name at 127.0.0.1, and so read what only this machine should.
         if self._listener.loopback and _host_of(request.headers.get("host", "")) not in self._hosts:
             return PlainTextResponse("Open this page by the address that the server printed.", 403)

@@ -25,7 +25,7 @@ class HttpListener:
         self.locked = not (self.loopback or insecure)
 
     async def knocked(self) -> None:
-        """Return once somebody is waiting to be let in."""
+        """Return once a connection is waiting to be accepted."""
         loop, waiting = asyncio.get_running_loop(), asyncio.Event()
         loop.add_reader(self.socket, waiting.set)
         try:

@@ -26,15 +26,15 @@ from brigand.server.web.listener import HttpListener
 from brigand.server.web.metrics import Metrics
 
 ROWS_LISTED = 200
-PAGES_KEPT = 16
+PAGES_CACHED = 16
 # A prior service that hangs must not hold up every page.
-FAMILIES_PATIENCE_S = 2.0
+FAMILIES_TIMEOUT_S = 2.0
 # A page is served again for this many times as long as it took to make, within these limits.
-REST_RATIO = 40
-LEAST_REST_S, MOST_REST_S = 1.0, 60.0
+CACHE_RATIO = 40
+LEAST_CACHE_S, MOST_CACHE_S = 1.0, 60.0
 
 
-class _Kept(NamedTuple):
+class _CachedPage(NamedTuple):
     page: bytes
     until: float
 
@@ -42,7 +42,7 @@ class _Kept(NamedTuple):
 class Site:
     def __init__(self, control: ControlService, committer: GroupCommitter, calls: Mapping[str, Calls]) -> None:
         self._control, self._experiments, self._metrics = control, committer.experiments, Metrics(committer, calls)
-        self._kept: dict[tuple[str, str], _Kept] = {}
+        self._cache: dict[tuple[str, str], _CachedPage] = {}
         self._one_at_a_time = asyncio.Lock()
 
     async def serve(self, listener: HttpListener, url: str, identity: Identity) -> None:
@@ -50,7 +50,7 @@ class Site:
         app = Starlette(
             routes=[Route("/", self._listing), Route("/experiment", self._experiment), Route("/metrics", self._scrape)],
             middleware=[Middleware(BaseHTTPMiddleware, dispatch=AuthMiddleware(listener, url, identity))],
-            exception_handlers={BrigandError: _apology},
+            exception_handlers={BrigandError: _error_page},
         )
         config = uvicorn.Config(
             app,
@@ -79,16 +79,16 @@ class Site:
         return Response(self._metrics.exposition(), media_type=CONTENT_TYPE_LATEST)
 
     async def _listing(self, request: Request) -> Response:
-        return await self._recent(self._listing_page, request.query_params.get("after", ""))
+        return await self._cached(self._listing_page, request.query_params.get("after", ""))
 
     async def _experiment(self, request: Request) -> Response:
-        return await self._recent(self._experiment_page, request.query_params.get("name", ""))
+        return await self._cached(self._experiment_page, request.query_params.get("name", ""))
 
     async def _listing_page(self, after: str) -> str:
         entries = (await self._experiments.listing(after, ROWS_LISTED + 1)).entries
         families = None
         with suppress(TimeoutError):
-            families = await asyncio.wait_for(self._control.families(), FAMILIES_PATIENCE_S)
+            families = await asyncio.wait_for(self._control.families(), FAMILIES_TIMEOUT_S)
         return await asyncio.to_thread(
             render,
             "listing.html",
@@ -103,22 +103,22 @@ class Site:
     async def _experiment_page(self, name: str) -> str:
         return await asyncio.to_thread(experiment_page, await self._control.result(name, details=True), served=True)
 
-    async def _recent(self, make: Callable[[str], Awaitable[str]], subject: str) -> Response:
+    async def _cached(self, make: Callable[[str], Awaitable[str]], subject: str) -> Response:
         key = make.__name__, subject
         async with self._one_at_a_time:
-            if key not in self._kept or self._kept[key].until < time.monotonic():
-                self._kept.pop(key, None)
+            if key not in self._cache or self._cache[key].until < time.monotonic():
+                self._cache.pop(key, None)
                 # Processor time, since waiting for the disk or a prior service costs the fleet nothing.
                 started = time.process_time()
                 page = (await make(subject)).encode()
-                rest = min(max(REST_RATIO * (time.process_time() - started), LEAST_REST_S), MOST_REST_S)
-                self._kept[key] = _Kept(page, time.monotonic() + rest)
-                if len(self._kept) > PAGES_KEPT:
-                    del self._kept[next(iter(self._kept))]
-            return HTMLResponse(self._kept[key].page)
+                lifetime = min(max(CACHE_RATIO * (time.process_time() - started), LEAST_CACHE_S), MOST_CACHE_S)
+                self._cache[key] = _CachedPage(page, time.monotonic() + lifetime)
+                if len(self._cache) > PAGES_CACHED:
+                    del self._cache[next(iter(self._cache))]
+            return HTMLResponse(self._cache[key].page)
 
 
-def _apology(_: Request, error: Exception) -> Response:
+def _error_page(_: Request, error: Exception) -> Response:
     """It polls, so the page of an experiment that is yet to be created turns into it."""
-    page = render("apology.html", served=True, polls=True, error=error)
+    page = render("error.html", served=True, polls=True, error=error)
     return HTMLResponse(page, 404 if isinstance(error, NotFoundError) else 503)
