@@ -133,7 +133,7 @@ class Server:
         if self.pages:
             listener = stack.enter_context(closing(HttpListener(self.pages, self.listen, insecure=self.insecure)))
             self.page_url = url = _page_url(listener, self)
-            identity.publish_pages(url, with_secret=listener.locked)
+            identity.publish_pages(url, with_secret=listener.secured)
             stack.push_async_callback(
                 _end, asyncio.create_task(_serve_pages(listener, url, identity, control, committer, calls))
             )
@@ -190,7 +190,7 @@ def _reachable_host(bound: str, known_as: str | None) -> str:
 
 def _page_url(listener: HttpListener, options: Server) -> str:
     address = options.advertise_pages or f"{_reachable_host(listener.address, options.advertise)}:{listener.port}"
-    return f"{'https' if listener.locked else 'http'}://{address}/"
+    return f"{'https' if listener.secured else 'http'}://{address}/"
 
 
 async def _serve_pages(
@@ -202,7 +202,7 @@ async def _serve_pages(
     calls: Mapping[str, Calls],
 ) -> None:
     # The web libraries are slow to load, and most runs are never looked at.
-    await listener.knocked()
+    await listener.first_connection()
     try:
         site = await asyncio.to_thread(importlib.import_module, "brigand.server.web.site")
         await site.Site(control, committer, calls).serve(listener, url, identity)

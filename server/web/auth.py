@@ -35,7 +35,7 @@ class AuthMiddleware:
         # A web site can point its own name at 127.0.0.1, and so read what only this machine should.
         if self._listener.loopback and _host_of(request.headers.get("host", "")) not in self._hosts:
             return PlainTextResponse("Open this page by the address that the server printed.", 403)
-        if not self._listener.locked:
+        if not self._listener.secured:
             return None
         if self._is_secret(request.query_params.get(PAGE_KEY, "")):
             # The secret moves to a cookie, and so out of the address bar, screenshots and copied links.

@@ -22,9 +22,9 @@ class HttpListener:
         self.address = f"{choices[0].rpartition(':')[0]}:{self.port}"
         self.loopback = ipaddress.ip_address(bound).is_loopback
         # Whether it takes TLS and the secret.
-        self.locked = not (self.loopback or insecure)
+        self.secured = not (self.loopback or insecure)
 
-    async def knocked(self) -> None:
+    async def first_connection(self) -> None:
         """Return once a connection is waiting to be accepted."""
         loop, waiting = asyncio.get_running_loop(), asyncio.Event()
         loop.add_reader(self.socket, waiting.set)

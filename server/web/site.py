@@ -54,8 +54,8 @@ class Site:
         )
         config = uvicorn.Config(
             app,
-            ssl_certfile=identity.certificate if listener.locked else None,
-            ssl_keyfile=identity.key if listener.locked else None,
+            ssl_certfile=identity.certificate if listener.secured else None,
+            ssl_keyfile=identity.key if listener.secured else None,
             lifespan="off",
             ws="none",
             log_config=None,
