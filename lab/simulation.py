@@ -5,23 +5,18 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
-from brigand.common.algorithms.registry import allow_rule
+from brigand.common.algorithms.registry import allow_algorithm, allow_rule
 from brigand.common.errors import InputError
-from brigand.common.results import Result, regret_curve
+from brigand.common.results import Result
 from brigand.common.results_builder import build_result
 from brigand.common.rpc import methods
 from brigand.common.spec.options import SpecFile
 from brigand.common.spec.tables.from_spec import tables_of
 from brigand.common.stats.evidence import Evidence
-from brigand.common.stats.reward_models import reward_model
 from brigand.lab import aggregation, drawn_tasks, lockstep, sweep
-from brigand.lab.baselines import play_baseline
-from brigand.lab.simulator import play
+from brigand.lab.simulator import outcome_of
 from brigand.lab.sites import site_for
 from brigand.proto.experiment_pb2 import Definition
-from brigand.server.coordinators.rounds_facts import traffic
 from brigand.server.families.deliveries import delivery, request_for
 from brigand.server.families.service import FamilyService
 from brigand.server.families.store import FamilyStore
@@ -85,6 +80,7 @@ class Study:
     def play(self, runs: range) -> list[Result]:
         if self.in_lockstep:
             return lockstep.play_runs(self.tasks[0], self.drawn, self.method, runs)
+        allow_algorithm(self.tasks[0].settings.algorithm)
         if self.tasks[0].settings.rule:
             allow_rule(self.tasks[0].settings.rule)
         return [self._one_run(run) for run in runs]
@@ -120,26 +116,8 @@ def play_in_family(task: Definition, family: FamilyService, *, teaches: bool = T
 
 
 def _one_task(definition: Definition) -> tuple[Result, Evidence]:
-    settings, names = definition.settings, definition.arms[:]
-    leader: int | None
-    if settings.algorithm in ("central", "independent"):
-        evidence, curve = play_baseline(definition)
-        means = reward_model(settings).posterior(evidence).mean
-        leader, survivors = int(np.where(evidence.pulls > 0, means, -np.inf).argmax()), np.ones(len(names), bool)
-        # The central sampler is one that the fleet would have to call for every pull.
-        calls = settings.horizon if settings.algorithm == "central" else 0
-        result = Result(rounds=calls, messages=2 * settings.agents * calls, bytes=None if calls else 0)
-        result |= {"ending": "horizon", "curve": regret_curve(curve.tolist())}
-    else:
-        coordinator = play(definition)
-        evidence, leader, survivors = coordinator.totals, coordinator.leader(), ~coordinator.eliminated()
-        result = Result(traffic(coordinator.history), ending=coordinator.run.ending)
-        result["curve"] = regret_curve(
-            [(0, 0), *((at.clock * settings.agents, at.regret) for at in coordinator.history)]
-        )
-    best_arm = None if leader is None else names[leader]
-    result |= aggregation.judged(definition, best_arm, survivors) | {
-        "spent": int(evidence.pulls.sum()),
-        "best_arm": best_arm,
-    }
-    return build_result(definition, "finished", evidence, None, result), evidence
+    outcome = outcome_of(definition)
+    evidence, best_arm = outcome.evidence, None if outcome.leader is None else definition.arms[outcome.leader]
+    facts = outcome.facts | aggregation.judged(definition, best_arm, outcome.survivors)
+    facts |= {"spent": int(evidence.pulls.sum()), "best_arm": best_arm}
+    return build_result(definition, "finished", evidence, None, facts), evidence

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from brigand.common.algorithms.registry import allow_rule
+from brigand.common.algorithms.registry import allow_algorithm, allow_rule
 from brigand.common.errors import InputError
 from brigand.common.spec.definition import define
 from brigand.common.spec.options import Spec, SpecFile, comma_separated
@@ -75,6 +75,8 @@ def combinations(
         raise InputError("live traffic is served by brigand.Agent, and cannot be run or simulated")
     for rule in {each.rule for each, _ in chosen if each.rule}:
         allow_rule(rule)
+    for algorithm in {each.algorithm for each, _ in chosen}:
+        allow_algorithm(algorithm)
     given = _as_spec_file(options, lists, chosen)
     return [Combination(**vars(each), named_method=method, given=given) for each, method in chosen], bool(lists)
 

@@ -55,6 +55,7 @@ class EliminationReport(google.protobuf.message.Message):
     ARM_FIELD_NUMBER: builtins.int
     HELD_FIELD_NUMBER: builtins.int
     NOISE_FIELD_NUMBER: builtins.int
+    VARIANCE_FIELD_NUMBER: builtins.int
     DROPPED_FIELD_NUMBER: builtins.int
     TRIALS_FIELD_NUMBER: builtins.int
     PHASE_FIELD_NUMBER: builtins.int
@@ -63,7 +64,9 @@ class EliminationReport(google.protobuf.message.Message):
     arm: builtins.int
     held: builtins.int
     noise: builtins.float
-    """The estimated variance of one reward of that arm."""
+    """Under a rule: the estimated variance of one reward."""
+    variance: builtins.float
+    """Under the default: the posterior variance of its score."""
     phase: builtins.int
     """After the burn-in: the phase that it left unfinished."""
     @property
@@ -81,13 +84,17 @@ class EliminationReport(google.protobuf.message.Message):
         arm: builtins.int = ...,
         held: builtins.int = ...,
         noise: builtins.float = ...,
+        variance: builtins.float = ...,
         dropped: collections.abc.Iterable[builtins.int] | None = ...,
         trials: brigand.proto.experiment_pb2.Counts | None = ...,
         phase: builtins.int = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_sample", b"_sample", "sample", b"sample", "trials", b"trials"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_sample", b"_sample", "arm", b"arm", "dropped", b"dropped", "held", b"held", "noise", b"noise", "phase", b"phase", "sample", b"sample", "trials", b"trials"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_sample", b"_sample", "noise", b"noise", "of_that_arm", b"of_that_arm", "sample", b"sample", "trials", b"trials", "variance", b"variance"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_sample", b"_sample", "arm", b"arm", "dropped", b"dropped", "held", b"held", "noise", b"noise", "of_that_arm", b"of_that_arm", "phase", b"phase", "sample", b"sample", "trials", b"trials", "variance", b"variance"]) -> None: ...
+    @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_sample", b"_sample"]) -> typing.Literal["sample"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["of_that_arm", b"of_that_arm"]) -> typing.Literal["noise", "variance"] | None: ...
 
 global___EliminationReport = EliminationReport
 
@@ -122,6 +129,9 @@ class EliminationDirective(google.protobuf.message.Message):
 
     THETA_FIELD_NUMBER: builtins.int
     THETA_NOISE_FIELD_NUMBER: builtins.int
+    THETA_VARIANCE_FIELD_NUMBER: builtins.int
+    ARMS_LEFT_FIELD_NUMBER: builtins.int
+    LED_FIELD_NUMBER: builtins.int
     DEAL_FIELD_NUMBER: builtins.int
     TASK_FIELD_NUMBER: builtins.int
     PHASE_FIELD_NUMBER: builtins.int
@@ -129,9 +139,15 @@ class EliminationDirective(google.protobuf.message.Message):
     theta: builtins.float
     """θ*, the largest sample of the phase just played. Drop the held arms that it beats."""
     theta_noise: builtins.float
-    """EliminationReport.noise, from the report that gave θ*."""
+    """Of the arm that θ* came from: the variance of one reward, and the posterior variance of its score."""
+    theta_variance: builtins.float
+    arms_left: builtins.int
     task: global___EliminationDirective.Task.ValueType
     phase: builtins.int
+    @property
+    def led(self) -> brigand.proto.experiment_pb2.Counts:
+        """The arm that every agent has just pulled, with all that the fleet now knows of it."""
+
     @property
     def deal(self) -> global___Deal:
         """If present, hold these arms and no others from now on."""
@@ -143,13 +159,16 @@ class EliminationDirective(google.protobuf.message.Message):
         *,
         theta: builtins.float | None = ...,
         theta_noise: builtins.float = ...,
+        theta_variance: builtins.float = ...,
+        arms_left: builtins.int = ...,
+        led: brigand.proto.experiment_pb2.Counts | None = ...,
         deal: global___Deal | None = ...,
         task: global___EliminationDirective.Task.ValueType = ...,
         phase: builtins.int = ...,
         order: global___Order | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_theta", b"_theta", "deal", b"deal", "order", b"order", "theta", b"theta"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_theta", b"_theta", "deal", b"deal", "order", b"order", "phase", b"phase", "task", b"task", "theta", b"theta", "theta_noise", b"theta_noise"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_theta", b"_theta", "deal", b"deal", "led", b"led", "order", b"order", "theta", b"theta"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_theta", b"_theta", "arms_left", b"arms_left", "deal", b"deal", "led", b"led", "order", b"order", "phase", b"phase", "task", b"task", "theta", b"theta", "theta_noise", b"theta_noise", "theta_variance", b"theta_variance"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_theta", b"_theta"]) -> typing.Literal["theta"] | None: ...
 
 global___EliminationDirective = EliminationDirective
@@ -161,8 +180,20 @@ class Deal(google.protobuf.message.Message):
     COUNTS_FIELD_NUMBER: builtins.int
     TRIALS_FIELD_NUMBER: builtins.int
     NOISE_FIELD_NUMBER: builtins.int
+    OFFSET_FIELD_NUMBER: builtins.int
+    PRIORS_FIELD_NUMBER: builtins.int
+    TYPICAL_FIELD_NUMBER: builtins.int
+    PRIOR_NOISE_FIELD_NUMBER: builtins.int
+    PRIOR_NOISE_PULLS_FIELD_NUMBER: builtins.int
     noise: builtins.float
     """The variance of one reward, typical of all arms."""
+    offset: builtins.float
+    """How much more this member's machine gives than the average one, on which `counts` are as if made."""
+    priors: builtins.bytes
+    """In a family: the arms' prior means and then their variances, as little-endian doubles; and the rest of the prior."""
+    typical: builtins.float
+    prior_noise: builtins.float
+    prior_noise_pulls: builtins.float
     @property
     def counts(self) -> brigand.proto.experiment_pb2.Counts:
         """The arms, with all that the fleet knows of them."""
@@ -175,8 +206,13 @@ class Deal(google.protobuf.message.Message):
         counts: brigand.proto.experiment_pb2.Counts | None = ...,
         trials: brigand.proto.experiment_pb2.Counts | None = ...,
         noise: builtins.float = ...,
+        offset: builtins.float = ...,
+        priors: builtins.bytes = ...,
+        typical: builtins.float = ...,
+        prior_noise: builtins.float = ...,
+        prior_noise_pulls: builtins.float = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["counts", b"counts", "trials", b"trials"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["counts", b"counts", "noise", b"noise", "trials", b"trials"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["counts", b"counts", "noise", b"noise", "offset", b"offset", "prior_noise", b"prior_noise", "prior_noise_pulls", b"prior_noise_pulls", "priors", b"priors", "trials", b"trials", "typical", b"typical"]) -> None: ...
 
 global___Deal = Deal

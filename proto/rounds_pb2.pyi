@@ -178,6 +178,7 @@ class Report(google.protobuf.message.Message):
     CLOCK_FIELD_NUMBER: builtins.int
     PAYLOAD_FIELD_NUMBER: builtins.int
     COUNTS_FIELD_NUMBER: builtins.int
+    ARM_COUNTS_FIELD_NUMBER: builtins.int
     FAILED_CALLS_FIELD_NUMBER: builtins.int
     LATENCY_MS_FIELD_NUMBER: builtins.int
     REGRET_FIELD_NUMBER: builtins.int
@@ -203,7 +204,11 @@ class Report(google.protobuf.message.Message):
     """No call worked in the last batch that the sender played, so the fault may be the sender's own."""
     @property
     def counts(self) -> brigand.proto.experiment_pb2.Counts:
-        """If present, all the pulls that the sender has not yet handed in."""
+        """All the pulls that the sender has not yet handed in."""
+
+    @property
+    def arm_counts(self) -> brigand.proto.experiment_pb2.Counts:
+        """All those of one arm."""
 
     @property
     def given_up(self) -> google.protobuf.internal.containers.ScalarMap[builtins.int, builtins.str]:
@@ -218,6 +223,7 @@ class Report(google.protobuf.message.Message):
         clock: builtins.int = ...,
         payload: builtins.bytes = ...,
         counts: brigand.proto.experiment_pb2.Counts | None = ...,
+        arm_counts: brigand.proto.experiment_pb2.Counts | None = ...,
         failed_calls: builtins.int = ...,
         latency_ms: builtins.float | None = ...,
         regret: builtins.float | None = ...,
@@ -225,12 +231,14 @@ class Report(google.protobuf.message.Message):
         given_up: collections.abc.Mapping[builtins.int, builtins.str] | None = ...,
         barren: builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_latency_ms", b"_latency_ms", "_regret", b"_regret", "counts", b"counts", "latency_ms", b"latency_ms", "regret", b"regret"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_latency_ms", b"_latency_ms", "_regret", b"_regret", "barren", b"barren", "clock", b"clock", "counts", b"counts", "experiment", b"experiment", "failed_calls", b"failed_calls", "given_up", b"given_up", "last_failure", b"last_failure", "latency_ms", b"latency_ms", "member", b"member", "payload", b"payload", "regret", b"regret", "round", b"round"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_latency_ms", b"_latency_ms", "_regret", b"_regret", "arm_counts", b"arm_counts", "counts", b"counts", "hand_in", b"hand_in", "latency_ms", b"latency_ms", "regret", b"regret"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_latency_ms", b"_latency_ms", "_regret", b"_regret", "arm_counts", b"arm_counts", "barren", b"barren", "clock", b"clock", "counts", b"counts", "experiment", b"experiment", "failed_calls", b"failed_calls", "given_up", b"given_up", "hand_in", b"hand_in", "last_failure", b"last_failure", "latency_ms", b"latency_ms", "member", b"member", "payload", b"payload", "regret", b"regret", "round", b"round"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_latency_ms", b"_latency_ms"]) -> typing.Literal["latency_ms"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_regret", b"_regret"]) -> typing.Literal["regret"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["hand_in", b"hand_in"]) -> typing.Literal["counts", "arm_counts"] | None: ...
 
 global___Report = Report
 

@@ -26,13 +26,15 @@ from brigand.proto import algorithms_pb2 as brigand_dot_proto_dot_algorithms__pb
 from brigand.proto import rounds_pb2 as brigand_dot_proto_dot_rounds__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1a\x62rigand/proto/stored.proto\x12\nbrigand.v1\x1a\x1e\x62rigand/proto/algorithms.proto\x1a\x1a\x62rigand/proto/rounds.proto\"\x9d\x03\n\x03Run\x12\r\n\x05round\x18\x01 \x01(\r\x12#\n\x07members\x18\x02 \x03(\x0b\x32\x12.brigand.v1.Member\x12\x11\n\tnext_rank\x18\x03 \x01(\r\x12\x0c\n\x04real\x18\x04 \x01(\x08\x12&\n\x07\x63urrent\x18\x05 \x01(\x0b\x32\x15.brigand.v1.Directive\x12\x10\n\x08stopping\x18\x06 \x01(\x08\x12\x0e\n\x06\x65nding\x18\x07 \x01(\t\x12\x0f\n\x07\x66\x61ilure\x18\x08 \x01(\t\x12\x13\n\x06winner\x18\t \x01(\rH\x00\x88\x01\x01\x12\x14\n\x0c\x66\x61iled_calls\x18\n \x01(\x04\x12\x14\n\x0clast_failure\x18\x0b \x01(\t\x12\r\n\x05spent\x18\x0c \x01(\x04\x12\x18\n\x10pulls_unreported\x18\r \x01(\x04\x12\x13\n\x0b\x61gents_lost\x18\x0e \x01(\r\x12 \n\x04lost\x18\x0f \x03(\x0b\x32\x12.brigand.v1.Member\x12\x11\n\tunsettled\x18\x10 \x03(\x04\x12\x13\n\x0blost_regret\x18\x11 \x01(\x01\x12\x12\n\nnever_came\x18\x12 \x01(\rB\t\n\x07_winner\"\xd6\x01\n\x06Member\x12\n\n\x02id\x18\x01 \x01(\x06\x12\x0c\n\x04rank\x18\x02 \x01(\r\x12\r\n\x05label\x18\x03 \x01(\t\x12\x13\n\x0b\x63oncurrency\x18\x04 \x01(\r\x12\x14\n\x0cjoined_round\x18\x05 \x01(\r\x12\x14\n\x0chanded_in_at\x18\x06 \x01(\x04\x12\r\n\x05pulls\x18\x07 \x01(\x04\x12\x0e\n\x06regret\x18\x08 \x01(\x01\x12$\n\x05reply\x18\t \x01(\x0b\x32\x15.brigand.v1.Directive\x12\x0c\n\x04\x66\x61te\x18\n \x01(\t\x12\x0f\n\x07request\x18\x0b \x01(\x06\"\x86\x01\n\x10\x45liminationState\x12\x0f\n\x07holders\x18\x01 \x01(\x0c\x12\x0e\n\x06trials\x18\x02 \x01(\x0c\x12\r\n\x05\x64\x65\x61lt\x18\x03 \x01(\x0c\x12\x33\n\x04task\x18\x04 \x01(\x0e\x32%.brigand.v1.EliminationDirective.Task\x12\r\n\x05phase\x18\x05 \x01(\r\"\xf7\x02\n\x08\x46\x61ilures\x12\x35\n\tset_aside\x18\x01 \x03(\x0b\x32\".brigand.v1.Failures.SetAsideEntry\x12\x38\n\ncomplaints\x18\x02 \x03(\x0b\x32$.brigand.v1.Failures.ComplaintsEntry\x1av\n\tComplaint\x12:\n\x06\x63\x61uses\x18\x01 \x03(\x0b\x32*.brigand.v1.Failures.Complaint.CausesEntry\x1a-\n\x0b\x43\x61usesEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a/\n\rSetAsideEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1aQ\n\x0f\x43omplaintsEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12-\n\x05value\x18\x02 \x01(\x0b\x32\x1e.brigand.v1.Failures.Complaint:\x02\x38\x01\"\xf3\x01\n\x0bRoundRecord\x12\x0c\n\x04kind\x18\x01 \x01(\t\x12\r\n\x05phase\x18\x02 \x01(\r\x12\x12\n\x05theta\x18\x03 \x01(\x01H\x00\x88\x01\x01\x12\x11\n\tarms_left\x18\x04 \x01(\r\x12\r\n\x05\x63lock\x18\x05 \x01(\x04\x12\r\n\x05\x62ytes\x18\x06 \x01(\x04\x12\x16\n\x0elargest_report\x18\x07 \x01(\r\x12\x13\n\x06regret\x18\x08 \x01(\x01H\x01\x88\x01\x01\x12\r\n\x05ranks\x18\t \x03(\r\x12\x0c\n\x04held\x18\n \x03(\r\x12\x0f\n\x07wait_ms\x18\x0b \x03(\x02\x12\x12\n\nlatency_ms\x18\x0c \x03(\x02\x42\x08\n\x06_thetaB\t\n\x07_regretb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1a\x62rigand/proto/stored.proto\x12\nbrigand.v1\x1a\x1e\x62rigand/proto/algorithms.proto\x1a\x1a\x62rigand/proto/rounds.proto\"\x9d\x03\n\x03Run\x12\r\n\x05round\x18\x01 \x01(\r\x12#\n\x07members\x18\x02 \x03(\x0b\x32\x12.brigand.v1.Member\x12\x11\n\tnext_rank\x18\x03 \x01(\r\x12\x0c\n\x04real\x18\x04 \x01(\x08\x12&\n\x07\x63urrent\x18\x05 \x01(\x0b\x32\x15.brigand.v1.Directive\x12\x10\n\x08stopping\x18\x06 \x01(\x08\x12\x0e\n\x06\x65nding\x18\x07 \x01(\t\x12\x0f\n\x07\x66\x61ilure\x18\x08 \x01(\t\x12\x13\n\x06winner\x18\t \x01(\rH\x00\x88\x01\x01\x12\x14\n\x0c\x66\x61iled_calls\x18\n \x01(\x04\x12\x14\n\x0clast_failure\x18\x0b \x01(\t\x12\r\n\x05spent\x18\x0c \x01(\x04\x12\x18\n\x10pulls_unreported\x18\r \x01(\x04\x12\x13\n\x0b\x61gents_lost\x18\x0e \x01(\r\x12 \n\x04lost\x18\x0f \x03(\x0b\x32\x12.brigand.v1.Member\x12\x11\n\tunsettled\x18\x10 \x03(\x04\x12\x13\n\x0blost_regret\x18\x11 \x01(\x01\x12\x12\n\nnever_came\x18\x12 \x01(\rB\t\n\x07_winner\"\xd6\x01\n\x06Member\x12\n\n\x02id\x18\x01 \x01(\x06\x12\x0c\n\x04rank\x18\x02 \x01(\r\x12\r\n\x05label\x18\x03 \x01(\t\x12\x13\n\x0b\x63oncurrency\x18\x04 \x01(\r\x12\x14\n\x0cjoined_round\x18\x05 \x01(\r\x12\x14\n\x0chanded_in_at\x18\x06 \x01(\x04\x12\r\n\x05pulls\x18\x07 \x01(\x04\x12\x0e\n\x06regret\x18\x08 \x01(\x01\x12$\n\x05reply\x18\t \x01(\x0b\x32\x15.brigand.v1.Directive\x12\x0c\n\x04\x66\x61te\x18\n \x01(\t\x12\x0f\n\x07request\x18\x0b \x01(\x06\"\x84\x02\n\x10\x45liminationState\x12\x0f\n\x07holders\x18\x01 \x01(\x0c\x12\x0e\n\x06trials\x18\x02 \x01(\x0c\x12\r\n\x05\x64\x65\x61lt\x18\x03 \x01(\x0c\x12\x33\n\x04task\x18\x04 \x01(\x0e\x32%.brigand.v1.EliminationDirective.Task\x12\r\n\x05phase\x18\x05 \x01(\r\x12\x10\n\x08\x64\x65\x61lt_in\x18\x06 \x01(\r\x12:\n\x07offsets\x18\x07 \x03(\x0b\x32).brigand.v1.EliminationState.OffsetsEntry\x1a.\n\x0cOffsetsEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"\xf7\x02\n\x08\x46\x61ilures\x12\x35\n\tset_aside\x18\x01 \x03(\x0b\x32\".brigand.v1.Failures.SetAsideEntry\x12\x38\n\ncomplaints\x18\x02 \x03(\x0b\x32$.brigand.v1.Failures.ComplaintsEntry\x1av\n\tComplaint\x12:\n\x06\x63\x61uses\x18\x01 \x03(\x0b\x32*.brigand.v1.Failures.Complaint.CausesEntry\x1a-\n\x0b\x43\x61usesEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a/\n\rSetAsideEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1aQ\n\x0f\x43omplaintsEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12-\n\x05value\x18\x02 \x01(\x0b\x32\x1e.brigand.v1.Failures.Complaint:\x02\x38\x01\"\xf3\x01\n\x0bRoundRecord\x12\x0c\n\x04kind\x18\x01 \x01(\t\x12\r\n\x05phase\x18\x02 \x01(\r\x12\x12\n\x05theta\x18\x03 \x01(\x01H\x00\x88\x01\x01\x12\x11\n\tarms_left\x18\x04 \x01(\r\x12\r\n\x05\x63lock\x18\x05 \x01(\x04\x12\r\n\x05\x62ytes\x18\x06 \x01(\x04\x12\x16\n\x0elargest_report\x18\x07 \x01(\r\x12\x13\n\x06regret\x18\x08 \x01(\x01H\x01\x88\x01\x01\x12\r\n\x05ranks\x18\t \x03(\r\x12\x0c\n\x04held\x18\n \x03(\r\x12\x0f\n\x07wait_ms\x18\x0b \x03(\x02\x12\x12\n\nlatency_ms\x18\x0c \x03(\x02\x42\x08\n\x06_thetaB\t\n\x07_regretb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'brigand.proto.stored_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
+  _globals['_ELIMINATIONSTATE_OFFSETSENTRY']._loaded_options = None
+  _globals['_ELIMINATIONSTATE_OFFSETSENTRY']._serialized_options = b'8\001'
   _globals['_FAILURES_COMPLAINT_CAUSESENTRY']._loaded_options = None
   _globals['_FAILURES_COMPLAINT_CAUSESENTRY']._serialized_options = b'8\001'
   _globals['_FAILURES_SETASIDEENTRY']._loaded_options = None
@@ -44,17 +46,19 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_MEMBER']._serialized_start=519
   _globals['_MEMBER']._serialized_end=733
   _globals['_ELIMINATIONSTATE']._serialized_start=736
-  _globals['_ELIMINATIONSTATE']._serialized_end=870
-  _globals['_FAILURES']._serialized_start=873
-  _globals['_FAILURES']._serialized_end=1248
-  _globals['_FAILURES_COMPLAINT']._serialized_start=998
-  _globals['_FAILURES_COMPLAINT']._serialized_end=1116
-  _globals['_FAILURES_COMPLAINT_CAUSESENTRY']._serialized_start=1071
-  _globals['_FAILURES_COMPLAINT_CAUSESENTRY']._serialized_end=1116
-  _globals['_FAILURES_SETASIDEENTRY']._serialized_start=1118
-  _globals['_FAILURES_SETASIDEENTRY']._serialized_end=1165
-  _globals['_FAILURES_COMPLAINTSENTRY']._serialized_start=1167
-  _globals['_FAILURES_COMPLAINTSENTRY']._serialized_end=1248
-  _globals['_ROUNDRECORD']._serialized_start=1251
-  _globals['_ROUNDRECORD']._serialized_end=1494
+  _globals['_ELIMINATIONSTATE']._serialized_end=996
+  _globals['_ELIMINATIONSTATE_OFFSETSENTRY']._serialized_start=950
+  _globals['_ELIMINATIONSTATE_OFFSETSENTRY']._serialized_end=996
+  _globals['_FAILURES']._serialized_start=999
+  _globals['_FAILURES']._serialized_end=1374
+  _globals['_FAILURES_COMPLAINT']._serialized_start=1124
+  _globals['_FAILURES_COMPLAINT']._serialized_end=1242
+  _globals['_FAILURES_COMPLAINT_CAUSESENTRY']._serialized_start=1197
+  _globals['_FAILURES_COMPLAINT_CAUSESENTRY']._serialized_end=1242
+  _globals['_FAILURES_SETASIDEENTRY']._serialized_start=1244
+  _globals['_FAILURES_SETASIDEENTRY']._serialized_end=1291
+  _globals['_FAILURES_COMPLAINTSENTRY']._serialized_start=1293
+  _globals['_FAILURES_COMPLAINTSENTRY']._serialized_end=1374
+  _globals['_ROUNDRECORD']._serialized_start=1377
+  _globals['_ROUNDRECORD']._serialized_end=1620
 # @@protoc_insertion_point(module_scope)

@@ -157,11 +157,29 @@ class EliminationState(google.protobuf.message.Message):
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class OffsetsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.int
+        value: builtins.float
+        def __init__(
+            self,
+            *,
+            key: builtins.int = ...,
+            value: builtins.float = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     HOLDERS_FIELD_NUMBER: builtins.int
     TRIALS_FIELD_NUMBER: builtins.int
     DEALT_FIELD_NUMBER: builtins.int
     TASK_FIELD_NUMBER: builtins.int
     PHASE_FIELD_NUMBER: builtins.int
+    DEALT_IN_FIELD_NUMBER: builtins.int
+    OFFSETS_FIELD_NUMBER: builtins.int
     holders: builtins.bytes
     """For each arm a little-endian 32-bit number: its holder's rank, -1 if several share it, -2 if it is eliminated."""
     trials: builtins.bytes
@@ -171,6 +189,10 @@ class EliminationState(google.protobuf.message.Message):
     task: brigand.proto.algorithms_pb2.EliminationDirective.Task.ValueType
     """What members were last told to play."""
     phase: builtins.int
+    dealt_in: builtins.int
+    """At the last deal: the phase, and by rank the offsets of the machines."""
+    @property
+    def offsets(self) -> google.protobuf.internal.containers.ScalarMap[builtins.int, builtins.float]: ...
     def __init__(
         self,
         *,
@@ -179,8 +201,10 @@ class EliminationState(google.protobuf.message.Message):
         dealt: builtins.bytes = ...,
         task: brigand.proto.algorithms_pb2.EliminationDirective.Task.ValueType = ...,
         phase: builtins.int = ...,
+        dealt_in: builtins.int = ...,
+        offsets: collections.abc.Mapping[builtins.int, builtins.float] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["dealt", b"dealt", "holders", b"holders", "phase", b"phase", "task", b"task", "trials", b"trials"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["dealt", b"dealt", "dealt_in", b"dealt_in", "holders", b"holders", "offsets", b"offsets", "phase", b"phase", "task", b"task", "trials", b"trials"]) -> None: ...
 
 global___EliminationState = EliminationState
 

@@ -6,11 +6,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from brigand.common.algorithms.thompson import apportion
 from brigand.common.stats.empirical_bayes import fitted_priors
 from brigand.common.stats.evidence import Evidence
 from brigand.common.stats.posteriors import Beta, Student
 from brigand.common.stats.quadrature import chance_within, chances_of_best, expected_losses
+from brigand.common.stats.random_streams import apportion
 from brigand.common.stats.reward_models import Bounded, Gaussian
 from brigand.common.stats.time_effects import remove_time_effects
 

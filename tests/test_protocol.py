@@ -73,7 +73,8 @@ def test_the_burn_in_is_silent_and_a_phase_that_moves_no_arms_takes_at_most_100_
     means = np.random.default_rng(0).uniform(0.4, 0.6, arms)
     coordinator = play(definition(means, algorithm=algorithm, agents=4, horizon=10**12))
     first, *later = coordinator.history
-    assert (first.kind, first.clock) == ("reallocation", 10**12 // (4 * arms))
+    burn_in = {"paper": 10**12 // (4 * arms), "elimination": 3 * math.ceil(arms / 4)}[algorithm]
+    assert (first.kind, first.clock) == ("reallocation", burn_in)
     unmoved = [record for record in later if record.kind in ("max-sample", "shared")]
     assert max((record.largest_report for record in unmoved), default=0) <= 100
     assert unmoved or arms == 5

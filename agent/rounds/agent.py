@@ -8,10 +8,11 @@ from numpy.typing import ArrayLike
 
 from brigand.agent.sources.base import Source
 from brigand.common.algorithms.payloads import decode, encode
-from brigand.common.algorithms.registry import make_algorithm
+from brigand.common.algorithms.registry import blamed, make_algorithm
+from brigand.common.limits import MAX_HORIZON
 from brigand.common.stats.evidence import Evidence
 from brigand.common.stats.packing import Unsent
-from brigand.common.stats.random_streams import POLICY, random_stream
+from brigand.common.stats.random_streams import POLICY, apportion, random_stream
 from brigand.proto.rounds_pb2 import Directive, Report, Welcome
 
 
@@ -23,25 +24,36 @@ class RoundsAgent:
 
     def __init__(self, welcome: Welcome, source: Source) -> None:
         self._uid, self._member = welcome.definition.uid, welcome.member
+        self._name = welcome.definition.settings.algorithm
         self._algorithm, self._source = make_algorithm(welcome.definition), source
         self.rank, self.round, self.clock = welcome.rank, welcome.round, welcome.clock
         self.rng = random_stream(welcome.definition.settings.seed, POLICY, welcome.rank)
-        self._unsent, self._report = Unsent(), Report()
+        self.leader: int | None = None
+        self._unsent = Unsent()
+        self._to_hand_in: list[int | None] = []
 
     def open(self) -> Report:
         """The first report."""
-        return self._signed(self._algorithm.agent_step(self, None))
+        with blamed(self._name):
+            return self._signed(self._algorithm.agent_step(self, None))
 
     def follow(self, directive: Directive) -> Report:
         self.round += 1
-        waits = not directive.HasField("leader") or (self.real and self._algorithm.spares_real_pulls)
+        self.leader = directive.leader if directive.HasField("leader") else None
+        waits = self.leader is None or (self.real and self._algorithm.spares_real_pulls)
         if directive.clock > self.clock and not waits:
             self.pull(directive.leader, directive.clock - self.clock)
         self.clock = max(self.clock, directive.clock)
         if directive.task == Directive.FINISH:
             self.hand_in()
             return self._signed(self._algorithm.agent_finish())
-        return self._signed(self._algorithm.agent_step(self, decode(directive.payload, self._algorithm.message_type)))
+        message = decode(directive.payload, self._algorithm.message_type)
+        with blamed(self._name):
+            return self._signed(self._algorithm.agent_step(self, message))
+
+    @property
+    def steps_left(self) -> int:
+        return self._algorithm.horizon - self.clock
 
     @property
     def real(self) -> bool:
@@ -56,18 +68,32 @@ class RoundsAgent:
         return self._source.given_up
 
     def pull(self, arms: ArrayLike, times: ArrayLike = 1) -> Evidence:
-        pulled = np.array(arms, np.int64, ndmin=1)
-        counts = np.full(len(pulled), times, np.int64)
+        pulled = np.array(arms, ndmin=1)
+        counts = np.full(len(pulled), times, float)
+        if not len(pulled):
+            return Evidence.empty(0)
+        if pulled.dtype.kind not in "iu" or pulled.min() < 0 or pulled.max() >= self._algorithm.arms:
+            raise ValueError(f"arms are whole numbers from 0 to {self._algorithm.arms - 1}, not {arms!r:.60}")
+        if not counts.min() >= 0:
+            raise ValueError(f"an arm cannot be pulled {times!r:.60} times")
+        if counts.sum() > self.steps_left:
+            counts = np.minimum(counts, MAX_HORIZON)
+            counts = apportion(counts / counts.sum(), self.steps_left, self.rng)
+        pulled, counts = pulled.astype(np.int64), counts.astype(np.int64)
         batch = self._source.pull(pulled, counts)
-        self._unsent.add(pulled, batch)
+        self._unsent.add(pulled, Evidence(*(row.copy() for row in batch.rows)))
         self.clock += int(counts.sum())
         return batch
 
-    def hand_in(self) -> None:
-        self._report.counts.CopyFrom(self._unsent.take())
+    def hand_in(self, arm: int | None = None) -> None:
+        self._to_hand_in.append(arm)
 
     def _signed(self, payload: object) -> Report:
-        report, self._report = self._report, Report()
+        report, arms, self._to_hand_in = Report(), set(self._to_hand_in), []
+        if len(arms) == 1 and None not in arms:
+            report.arm_counts.CopyFrom(self._unsent.take(*arms))
+        elif arms:
+            report.counts.CopyFrom(self._unsent.take())
         report.experiment, report.member = self._uid, self._member
         report.round, report.clock, report.payload = self.round, self.clock, encode(payload)
         self._source.annotate(report)

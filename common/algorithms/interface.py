@@ -9,7 +9,9 @@ import numpy as np
 from google.protobuf.message import Message
 from numpy.typing import ArrayLike
 
+from brigand.common.algorithms.payloads import decode, encode
 from brigand.common.stats.evidence import Array, Evidence
+from brigand.common.stats.machine_effects import Comparison
 from brigand.common.stats.priors import Priors
 from brigand.common.stats.reward_models import reward_model
 from brigand.proto.experiment_pb2 import Definition
@@ -24,6 +26,10 @@ class AgentView(Protocol):
     round: int  # From 0. An agent that replaces a lost one starts in a later round.
     clock: int  # The steps of the horizon that are over.
     rng: np.random.Generator
+    leader: int | None  # As the coordinator last named it.
+
+    @property
+    def steps_left(self) -> int: ...
 
     @property
     def real(self) -> bool: ...
@@ -37,10 +43,13 @@ class AgentView(Protocol):
         """The arms whose retries ran out in the latest `pull`."""
 
     def pull(self, arms: ArrayLike, times: ArrayLike = 1) -> Evidence:
-        """Pull each arm that many times, as far as the horizon allows. The result has an entry for each of `arms`."""
+        """Pull each arm that many times, or in proportion as far as the horizon allows.
 
-    def hand_in(self) -> None:
-        """Send, with this step's report, the counts of the pulls that the coordinator has not had yet."""
+        The result has an entry for each of `arms`.
+        """
+
+    def hand_in(self, arm: int | None = None) -> None:
+        """Send, with this step's report, the counts that the coordinator has not had yet: one arm's, or all."""
 
 
 @dataclass
@@ -50,7 +59,8 @@ class Fleet:
     round: int
     clock: int  # That of the agent that has gone furthest.
     ranks: list[int]  # The agents that reported, and that await a message.
-    evidence: Evidence  # All that was handed in, by arm.
+    totals: Evidence  # All that was handed in, by arm.
+    compare: Callable[[], Comparison]
     usable: Array  # False for arms that were set aside because their calls fail.
     suspects: list[int]  # Arms whose calls fail for some agent, and that others have yet to try.
     given_up: dict[int, list[int]]  # By rank, the arms whose retries ran out in this round.
@@ -66,6 +76,15 @@ class Fleet:
     messages: dict[int | None, Any] = field(default_factory=dict)
     finishing: bool = False
     ending: str = ""
+
+    @property
+    def comparison(self) -> Comparison:
+        return self.compare()
+
+    @property
+    def evidence(self) -> Evidence:
+        """The totals, with what is due to the machines taken out."""
+        return self.comparison.evidence
 
     def send(self, message: Any, to: int | None = None) -> None:
         """To one agent, or to all that are sent nothing of their own."""
@@ -86,7 +105,7 @@ class Algorithm(ABC):
     Each agent and the coordinator have an instance of their own. Arms are numbers from 0.
     """
 
-    # The protobuf types of what agents report and of what they are sent.
+    # Reports and messages are plain values, unless they are given protobuf types.
     report_type: ClassVar[type[Message] | None] = None
     message_type: ClassVar[type[Message] | None] = None
     # With real rewards, which cost time or money, agents wait rather than catch up or finish on the leader.
@@ -98,6 +117,8 @@ class Algorithm(ABC):
         self.settings = definition.settings
         self.arms, self.agents, self.horizon = len(definition.arms), self.settings.agents, self.settings.horizon
         self.model, self.priors = reward_model(self.settings), Priors(definition)
+        # On the coordinator: what it must remember if the server restarts.
+        self.state: dict[str, Any] = {}
 
     @abstractmethod
     def agent_step(self, agent: AgentView, message: Any) -> Any:
@@ -115,11 +136,12 @@ class Algorithm(ABC):
         fleet.end("stopped" if fleet.stopping else "horizon")
 
     def save(self) -> bytes:
-        """What the coordinator must remember if the server restarts."""
-        return b""
+        """Called on the coordinator after each of its steps."""
+        return encode(self.state)
 
-    def load(self, saved: bytes) -> None:  # noqa: B027
-        """Called on the coordinator alone, with no bytes at first."""
+    def load(self, saved: bytes) -> None:
+        """Called on the coordinator before its first step, with no bytes unless the server has restarted."""
+        self.state = decode(saved) or self.state
 
     def check(self, report: Any, envelope: Report, rank: int, *, answers_step: bool) -> None:  # noqa: B027
         """Raise InputError for a report that could not be true. Nothing has changed yet."""

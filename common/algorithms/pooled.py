@@ -2,19 +2,21 @@
 
 import numpy as np
 
+from brigand.common.algorithms.batch_allocation import batch_allocation
 from brigand.common.algorithms.interface import AgentView, Algorithm, Fleet
-from brigand.common.algorithms.thompson import apportion, thompson_allocation
 from brigand.common.stats.evidence import Array
+from brigand.common.stats.random_streams import apportion
 from brigand.proto.algorithms_pb2 import Order
 
-ROUNDS = 100
+# By default it talks (M·T)^0.4 times, within these bounds: 21 times in 2,000 pulls, and 100 times from 100,000 on.
+FEWEST_ROUNDS, MOST_ROUNDS = 20, 100
 
 
 class Pooled(Algorithm):
     message_type = Order
 
     def agent_step(self, agent: AgentView, message: Order | None) -> None:
-        if message and message.arms:
+        if message is not None and message.arms:
             agent.pull(message.arms[:], message.pulls[:])
         agent.hand_in()
 
@@ -32,28 +34,39 @@ class Pooled(Algorithm):
         """Order the next pulls among these arms, or end."""
         if fleet.clock >= self.horizon:
             fleet.end("horizon")
-        else:
-            priors = self.priors.given(fleet.evidence)
-            shares = thompson_allocation(self.model, fleet.evidence[arms], None if priors is None else priors[arms])
-            self._order(fleet, arms, shares, self._next_steps(fleet) * len(fleet.ranks))
+            return
+        steps, priors = self._next_steps(fleet), self.priors.given(fleet.evidence)
+        batch, left = steps * len(fleet.ranks), (self.horizon - fleet.clock - steps) * len(fleet.ranks)
+        shares = batch_allocation(self.model, fleet.evidence[arms], priors and priors[arms], batch, left, fleet.rng)
+        self._order(fleet, arms, shares, batch)
 
     def _next_steps(self, fleet: Fleet) -> int:
         """Exchanges are spaced geometrically: early evidence changes the shares most."""
         clock, horizon = fleet.clock, self.horizon
+        rounds = self.settings.rounds or min(max(round((self.agents * horizon) ** 0.4), FEWEST_ROUNDS), MOST_ROUNDS)
         # Until there has been about a pull for each arm, there is little to react to.
         head_start = max(self.arms / self.agents, 1)
-        growth = ((horizon + head_start) / (clock + head_start)) ** (1 / max(ROUNDS - 1 - fleet.round, 1))
+        growth = ((horizon + head_start) / (clock + head_start)) ** (1 / max(rounds - 1 - fleet.round, 1))
         return min(max(round((clock + head_start) * (growth - 1)), 1), horizon - clock)
 
     def _order(self, fleet: Fleet, arms: Array, shares: Array, total: int) -> None:
-        """Cut the pulls, laid end to end, into a stretch for each agent. Each then has few arms to report."""
-        ends, ranks = apportion(shares, total, fleet.rng).cumsum(), fleet.ranks
+        """Every agent gets a part of the most pulled arm, which measures the machines against each other.
+
+        The other arms' pulls are laid end to end and cut into a stretch for each, so that it has few arms to report.
+        """
+        counts, ranks = apportion(shares, total, fleet.rng), fleet.rng.permutation(fleet.ranks).tolist()
         fleet.spent += total
-        seats = np.array([total * (seat + 1) // len(ranks) for seat in range(len(ranks))])
-        cuts = np.union1d(ends, seats)
+        top, seats = counts.argmax(), np.arange(len(ranks))
+        loads, parts = ((pulls + seats) // len(ranks) for pulls in (total, counts[top]))
+        counts[top] = 0
+        ends, seat_ends = counts.cumsum(), (loads - parts).cumsum()
+        cuts = np.union1d(ends, seat_ends)
         cuts = cuts[cuts > 0]
         piece_arms, piece_pulls = arms[ends.searchsorted(cuts)].tolist(), np.diff(cuts, prepend=0).tolist()
         first = 0
-        for rank, last in zip(ranks, cuts.searchsorted(seats, side="right").tolist(), strict=True):
-            fleet.send(Order(arms=piece_arms[first:last], pulls=piece_pulls[first:last]), to=rank)
-            first = last
+        for rank, part, last in zip(ranks, parts.tolist(), cuts.searchsorted(seat_ends, "right").tolist(), strict=True):
+            order, first = Order(arms=piece_arms[first:last], pulls=piece_pulls[first:last]), last
+            if part:
+                order.arms.append(arms[top])
+                order.pulls.append(part)
+            fleet.send(order, to=rank)

@@ -58,10 +58,3 @@ def _exploration_floor(posterior: Posterior, pulls: Array, total: float, *, forc
     # Enough for a neglected arm's pulls to grow a few times faster than the total.
     floor = neglected * (3 * pulls + 5) / total
     return np.asarray(floor / max(1.0, 2 * floor.sum()))
-
-
-def apportion(shares: Array, pulls: int, rng: np.random.Generator) -> Array:
-    """Whole numbers that sum to `pulls`, each within 1 of its share and equal to it on average (Madow, 1949)."""
-    marks = np.minimum(np.floor(shares.cumsum() * pulls + rng.random()), pulls).astype(np.int64)
-    marks[np.flatnonzero(shares)[-1] :] = pulls
-    return np.asarray(np.diff(marks, prepend=0))

@@ -31,10 +31,10 @@ def unpack_counts(counts: Counts) -> tuple[Array, Evidence]:
     return numbers(counts.arms), unpack_evidence(counts.table)
 
 
-def pooled_counts(handed_in: list[Counts]) -> tuple[Array, Evidence]:
-    """The arms that appear in any of these counts, and the evidence for each from all of them."""
+def joined_counts(handed_in: list[Counts]) -> tuple[Array, Evidence]:
+    """The entries of all these counts, end to end."""
     joined = Evidence(*np.concatenate([unpack_rows(counts.table, 3) for counts in handed_in], axis=1))
-    return joined.by_arm(numbers([arm for counts in handed_in for arm in counts.arms]))
+    return numbers([arm for counts in handed_in for arm in counts.arms]), joined
 
 
 def numbers(repeated: Sequence[int]) -> Array:
@@ -75,10 +75,20 @@ class Unsent:
 
     def add(self, arms: Array, batch: Evidence) -> None:
         self._batches.append((arms, batch))
+        if len(self._batches) > 1000:
+            self._batches = [self._pooled()]
 
-    def take(self) -> Counts:
-        batches, self._batches = self._batches, []
-        if len(batches) <= 1:
-            return pack_counts(*batches[0]) if batches else Counts()
-        arms, evidence = zip(*batches, strict=True)
-        return pack_counts(*Evidence.joined(evidence).by_arm(np.concatenate(arms)))
+    def take(self, arm: int | None = None) -> Counts:
+        """Those of one arm, or of all."""
+        if not self._batches:
+            return Counts()
+        arms, evidence = self._pooled()
+        taken = evidence.pulls > 0 if arm is None else arms == arm
+        self._batches = [] if arm is None else [(arms[~taken], evidence[~taken])]
+        return pack_counts(arms[taken], evidence[taken])
+
+    def _pooled(self) -> tuple[Array, Evidence]:
+        arms, evidence = zip(*self._batches, strict=True)
+        if len(arms) == 1 and len(set(arms[0].tolist())) == len(arms[0]):
+            return self._batches[0]
+        return Evidence.joined(evidence).by_arm(np.concatenate(arms))

@@ -29,15 +29,25 @@ class Posterior(Protocol):
     def sharpened(self, factor: float) -> Self:
         """As if there were `factor` times as much evidence."""
 
-    def with_variance_floor(self) -> Self:
-        """As if no arm's rewards varied less than the leader's: one that seems quiet may have missed a rare prize."""
+    def with_variance_floor(self, noise: float | None = None) -> Self:
+        """As if no arm's rewards varied less than the leader's: one that seems quiet may have missed a rare prize.
+
+        `noise` is the leader's, if it is not among these arms.
+        """
 
     @property
     def noise(self) -> Array:
         """The estimated variance of one reward."""
 
-    def contest_variance(self, rival: float, rival_noise: float) -> Array:
-        """The variance of one reward that matters when telling each arm from one with this score and noise."""
+    @property
+    def variance(self) -> Array:
+        """Of each arm's score: its noise over its effective sample size."""
+
+    def log_ratio(self, best: float, best_variance: float) -> Array:
+        """The generalized log likelihood ratio against each arm being as good as one of that score and variance.
+
+        0 for an arm at or above it (Chernoff, 1959; Garivier and Kaufmann, 2016).
+        """
 
     def effective_sample_size(self) -> Array:
         """How many pulls each belief is worth, its prior included."""
@@ -56,6 +66,13 @@ class Posterior(Protocol):
     def to_score(self, points: Array) -> Array: ...
 
     def to_axis(self, scores: Array) -> Array: ...
+
+
+def _kl(rate: Array | float, other: Array | float) -> Array:
+    """Between two Bernoulli distributions. log1p keeps it accurate for rates that nearly agree."""
+    rate, other = (np.minimum(np.maximum(each, 1e-15), 1 - 1e-15) for each in (rate, other))
+    gap = rate - other
+    return np.asarray(rate * np.log1p(gap / other) + (1 - rate) * np.log1p(-gap / (1 - other)))
 
 
 @dataclass(slots=True)
@@ -83,23 +100,30 @@ class Beta:
     def sharpened(self, factor: float) -> "Beta":
         return Beta(self.alpha * factor, self.beta * factor)
 
-    def with_variance_floor(self) -> "Beta":
+    def with_variance_floor(self, noise: float | None = None) -> "Beta":
         return self  # It already allows each rate the most variance that the rate can have.
 
     @property
     def noise(self) -> Array:
         return np.asarray(self.mean * (1 - self.mean))
 
-    def contest_variance(self, rival: float, rival_noise: float) -> Array:
-        midway = (self.mean + rival) / 2
-        return midway * (1 - midway)
+    @property
+    def variance(self) -> Array:
+        return np.asarray(self.noise / (self.alpha + self.beta))
+
+    def log_ratio(self, best: float, best_variance: float) -> Array:
+        """n·KL(mean, m) + n*·KL(best, m), m being the pooled mean of the two."""
+        best = min(max(best, 1e-15), 1 - 1e-15)
+        pulls, best_pulls = self.alpha + self.beta, best * (1 - best) / max(best_variance, 1e-200)
+        mean = np.minimum(self.mean, best)
+        pooled = best + (mean - best) * (pulls / (pulls + best_pulls))
+        return np.asarray(np.maximum(pulls * _kl(mean, pooled) + best_pulls * _kl(best, pooled), 0))
 
     def effective_sample_size(self) -> Array:
         return np.asarray(self.alpha + self.beta)
 
     def divergence(self, rival: float) -> Array:
-        mean = self.mean
-        return np.asarray(mean * np.log(mean / rival) + (1 - mean) * np.log((1 - mean) / (1 - rival)))
+        return _kl(self.mean, rival)
 
     def quantile(self, chance: float) -> Array:
         from scipy.special import betaincinv  # Slow to import, and agents that eliminate never need it.
@@ -158,14 +182,19 @@ class Student:
     def sharpened(self, factor: float) -> "Student":
         return Student(self.mean, self.scale / factor**0.5, self.freedom * factor, self.noise)
 
-    def with_variance_floor(self) -> "Student":
-        noise = np.maximum(self.noise, self.noise[self.mean.argmax()])
-        return Student(self.mean, self.scale * np.sqrt(noise / self.noise), self.freedom, noise)
+    def with_variance_floor(self, noise: float | None = None) -> "Student":
+        floored = np.maximum(self.noise, self.noise[self.mean.argmax()] if noise is None else noise)
+        return Student(self.mean, self.scale / np.sqrt(self.noise) * np.sqrt(floored), self.freedom, floored)
 
-    def contest_variance(self, rival: float, rival_noise: float) -> Array:
-        # A variance estimated from few pulls is often too small, so it is widened until there are enough.
-        widened: Array = (self.noise + rival_noise) * (0.5 + 3 / self.freedom)
-        return widened
+    @property
+    def variance(self) -> Array:
+        return self.scale**2
+
+    def log_ratio(self, best: float, best_variance: float) -> Array:
+        """(n − 1)/2 · ln(1 + t²/n): the tail of Student's t, which a lucky pair of close rewards cannot make large."""
+        pulls, gap = self.effective_sample_size(), np.maximum(best - self.mean, 0)
+        spread = np.sqrt(self.noise + pulls * best_variance)
+        return np.asarray(np.maximum(pulls - 1, 0) * np.log(np.hypot(gap / spread, 1)))
 
     def effective_sample_size(self) -> Array:
         return np.asarray(self.noise / self.scale**2)

@@ -7,10 +7,6 @@ from brigand.common.stats.evidence import Array, Evidence
 from brigand.common.stats.reward_models import ArmPriors, Bounded, reward_model
 from brigand.proto.experiment_pb2 import Definition
 
-# Elimination's margins count only real pulls. At full strength a prior draws the samples together, and so puts off
-# every elimination, at a cost of about a tenth more regret.
-ELIMINATION_WIDENING = 100
-
 
 class Priors:
     """An experiment's prior: its family's if it has one, else one fitted across its own arms."""
@@ -20,8 +16,9 @@ class Priors:
         prior, profile = definition.prior, definition.prior.profile
         self._offsets, self._variances = np.array(profile.offsets[:]), np.array(profile.variances[:])
         means, variances = self._moments = np.array(prior.means[:]), np.array(prior.variances[:])
-        # What is believed before any pull. Elimination uses this, since no agent sees all the evidence.
-        self.initial = _from_family(means, ELIMINATION_WIDENING * variances) if prior.means else None
+        self.from_family = bool(prior.means)
+        # What is believed before any pull.
+        self.initial = _from_family(means, variances) if prior.means else None
 
     def given(self, evidence: Evidence) -> ArmPriors | None:
         """The prior for each arm, in the light of what all the arms have shown."""

@@ -15,6 +15,8 @@ from brigand.proto.experiment_pb2 import Settings
 
 # An arm's variance starts from that of all arms, with the weight of this many pulls.
 BORROWED_PULLS = 4.0
+# Smaller variances would vanish when divided by the pulls. Rewards that differ by less than its root look alike.
+LEAST_NOISE = 1e-200
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,6 +61,10 @@ class RewardModel(ABC):
     @abstractmethod
     def posterior(self, evidence: Evidence, priors: ArmPriors | None = None, noise: float = 0.0) -> Posterior:
         """Beliefs about these arms. `noise` is `self.noise` of all arms, for a caller that holds only some."""
+
+    def unswayed(self, evidence: Evidence, score: float, noise: float = 0.0, weight: float = 1.0) -> Posterior:
+        """Beliefs for comparing arms with this score, under a prior that says nothing for or against them."""
+        return self.posterior(evidence, None, noise)
 
     @abstractmethod
     def noise(self, evidence: Evidence) -> float:
@@ -119,6 +125,11 @@ class Bounded(RewardModel):
         alpha, beta = (wins + 1, losses + 1) if priors is None else _hedged_beta(wins, losses, priors)
         return Beta(beta, alpha) if self.minimize else Beta(alpha, beta)
 
+    def unswayed(self, evidence: Evidence, score: float, noise: float = 0.0, weight: float = 1.0) -> Beta:
+        """The prior is `weight` pulls at that score. A flat one would count against every arm at rates near 1."""
+        wins, score = self.scores(evidence) * evidence.pulls, min(max(score, 1e-6), 1 - 1e-6)
+        return Beta(wins + weight * score, evidence.pulls - wins + weight * (1 - score))
+
 
 class Gaussian(RewardModel):
     """Rewards of any size. Every scale is taken from the data, so no result depends on their unit or offset.
@@ -142,7 +153,7 @@ class Gaussian(RewardModel):
         # The spread between arms stands in until there are repeats, and keeps constant rewards from giving zero.
         between = float(means.var())
         estimate = (within or between) / weights.sum() if weights.sum() >= 2 else max(within, between)
-        return float(max(estimate, (1e-13 * np.abs(means).max()) ** 2)) or 1e-100
+        return max(float(max(estimate, (1e-13 * np.abs(means).max()) ** 2)) or 1e-100, LEAST_NOISE)
 
     def levels(self, evidence: Evidence) -> Array:
         return evidence.means
@@ -157,7 +168,7 @@ class Gaussian(RewardModel):
         borrowed = BORROWED_PULLS
         if priors is not None and priors.noise:
             noise, borrowed = priors.noise, priors.noise_pulls
-        noise = noise or self.noise(evidence)
+        noise = max(noise or self.noise(evidence), LEAST_NOISE)
         freedom = np.maximum(evidence.pulls - 1, 0) + borrowed
         variance = (evidence.m2 + borrowed * noise) / freedom
         mean, uncertainty = evidence.means, variance / np.maximum(evidence.pulls, 1e-2)

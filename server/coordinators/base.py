@@ -15,6 +15,7 @@ from brigand.common.results_builder import Estimates
 from brigand.common.stats.evidence import Array, Evidence
 from brigand.common.stats.priors import Priors
 from brigand.common.stats.reward_models import reward_model
+from brigand.common.stats.ties import best_arm
 from brigand.proto.experiment_pb2 import Definition
 
 Records = Mapping[str, bytes]
@@ -54,9 +55,9 @@ class Coordinator(ABC):
     def leader(self) -> int | None:
         """The arm with the best posterior mean, among those that were pulled and could be the winner."""
         evidence = self.comparable()
-        means = self.model.posterior(evidence, self.priors.given(evidence)).mean
+        posterior = self.model.posterior(evidence, self.priors.given(evidence))
         candidates = np.flatnonzero(self.usable() & (evidence.pulls > 0))
-        return int(candidates[means[candidates].argmax()]) if len(candidates) else None
+        return best_arm(self.definition, evidence, posterior, candidates) if len(candidates) else None
 
     def estimator(self) -> Callable[[], Estimates | None]:
         """Copies what the estimates are made from, and returns the slow rest, which is safe on any thread."""

@@ -7,7 +7,7 @@ from brigand.common.errors import InputError
 from brigand.common.stats.packing import checked_pulls
 from brigand.proto.rounds_pb2 import Directive, Report
 from brigand.proto.stored_pb2 import Member
-from brigand.server.coordinators.rounds import RoundsCoordinator
+from brigand.server.coordinators.rounds import RoundsCoordinator, counts_in
 
 
 def submit_checked(coordinator: RoundsCoordinator, report: Report, now: float) -> None:
@@ -26,7 +26,7 @@ def _check(coordinator: RoundsCoordinator, member: Member, report: Report) -> No
     _require(max(report.given_up, default=0) < algorithm.arms, "it names an unknown arm")
     _require(report.failed_calls < 2**40, "it has more failed calls than can be")
     _require(0 <= report.latency_ms < math.inf and 0 <= report.regret < math.inf, "its latency or regret cannot be")
-    pulls = checked_pulls(report.counts, algorithm.arms, algorithm.model)
+    pulls = checked_pulls(counts_in(report), algorithm.arms, algorithm.model)
     _require(pulls <= report.clock - member.handed_in_at, "it has more pulls than steps")
     payload = decode(report.payload, algorithm.report_type)
     algorithm.check(payload, report, member.rank, answers_step=member.reply.task == Directive.STEP)

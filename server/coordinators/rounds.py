@@ -7,14 +7,15 @@ import numpy as np
 
 from brigand.common.algorithms.interface import Fleet
 from brigand.common.algorithms.payloads import decode, encode
-from brigand.common.algorithms.registry import make_algorithm
+from brigand.common.algorithms.registry import blamed, make_algorithm
 from brigand.common.errors import ConflictError, InputError, StaleError
 from brigand.common.results import Result
 from brigand.common.stats.evidence import Array, Evidence
-from brigand.common.stats.packing import pack_rows, pooled_counts, unpack_evidence, unpack_rows
+from brigand.common.stats.machine_effects import Comparison, EvidenceByAgent
+from brigand.common.stats.packing import joined_counts, pack_rows, unpack_evidence
 from brigand.common.stats.priors import Priors
 from brigand.common.stats.random_streams import COORDINATOR, random_stream
-from brigand.proto.experiment_pb2 import Definition
+from brigand.proto.experiment_pb2 import Counts, Definition
 from brigand.proto.families_pb2 import Prior
 from brigand.proto.rounds_pb2 import Directive, JoinRequest, Report, Welcome
 from brigand.proto.stored_pb2 import Member, RoundRecord, Run
@@ -23,6 +24,13 @@ from brigand.server.coordinators.base import Coordinator, Records
 from brigand.server.coordinators.failures import Failures
 from brigand.server.coordinators.roster import Roster
 from brigand.server.coordinators.rounds_facts import add_rounds_facts, round_table
+
+# An algorithm that only talks for so long would never end.
+IDLE_ROUNDS = 1_000
+
+
+def counts_in(report: Report) -> Counts:
+    return report.arm_counts if report.HasField("arm_counts") else report.counts
 
 
 class RoundsCoordinator(Coordinator):
@@ -44,6 +52,8 @@ class RoundsCoordinator(Coordinator):
         super().__init__(definition, records)
         self.run = Run.FromString(records.get("run", b""))
         self._totals = unpack_evidence(records.get("totals", b"")).padded(len(definition.arms))
+        self.by_agent = EvidenceByAgent(len(self._totals), records.get("by agent") or format_1.by_agent(self._totals))
+        self._comparison: Comparison | None = None
         self.failures = Failures(records.get("failures", b""))
         self.history = [RoundRecord.FromString(records[f"round/{number}"]) for number in range(self.run.round)]
         self.roster = Roster(self.run, self.settings.lease, now)
@@ -52,7 +62,7 @@ class RoundsCoordinator(Coordinator):
         self._start_algorithm(records["algorithm"] if "algorithm" in records else format_1.upgrade(self.run, records))
 
     def _start_algorithm(self, saved: bytes) -> None:
-        self.algorithm = make_algorithm(self.definition)
+        self.algorithm, self._saved = make_algorithm(self.definition), saved
         self.algorithm.load(saved)
 
     @property
@@ -92,7 +102,11 @@ class RoundsCoordinator(Coordinator):
         return not self.run.ending and (self.roster.anyone_present or self.run.stopping or bool(self._reports))
 
     def comparable(self) -> Evidence:
-        return self._totals
+        return self.comparison().evidence
+
+    def comparison(self) -> Comparison:
+        self._comparison = self._comparison or self.by_agent.compared(self._totals)
+        return self._comparison
 
     def usable(self) -> Array:
         usable = np.ones(len(self.totals), bool)
@@ -142,11 +156,11 @@ class RoundsCoordinator(Coordinator):
             self._lose(overdue[0], "it fell silent, and a waiting agent took its seat")
         if len(self.roster) >= self.settings.agents or self.run.stopping:
             return None
-        if request.real and not self.real and self.priors.initial:
+        if request.real and not self.real and self.priors.from_family:
             prior, note = self.definition.prior, "The prior is flat: the family's was for simulated rewards."
             prior.CopyFrom(Prior(note=note, epoch=prior.epoch, asked_at=prior.asked_at))
             self.priors = Priors(self.definition)
-            self._start_algorithm(self.algorithm.save())
+            self._start_algorithm(self._saved)
             self.changed.add("definition")
         self.run.real, self._last_join = request.real, now
         self.changed.add("run")
@@ -220,8 +234,9 @@ class RoundsCoordinator(Coordinator):
         self._pool(members, reports)
         record = RoundRecord(phase=run.round, ranks=reports, clock=run.current.clock)
         try:
-            self._step(reports, record)
-        except InputError as fault:  # Of the user's rule. Every agent must hear of it, not only the last to report.
+            with blamed(self.settings.algorithm):
+                self._step(reports, record)
+        except InputError as fault:  # Of the user's code. Every agent must hear of it, not only the last to report.
             run.failure = str(fault)
             self._end("failed")
 
@@ -246,7 +261,11 @@ class RoundsCoordinator(Coordinator):
         record.kind, record.arms_left = "final" if finishing else "exchange", int(fleet.usable.sum())
         payloads = {rank: decode(report.payload, algorithm.report_type) for rank, report in reports.items()}
         (algorithm.coordinator_finish if finishing else algorithm.coordinator_step)(fleet, payloads)
-        run.spent = fleet.spent
+        run.spent, self._saved = fleet.spent, algorithm.save()
+        if not (fleet.leader is None or 0 <= fleet.leader < algorithm.arms):
+            raise ValueError(f"the leader must be an arm's number, not {fleet.leader}")
+        if len(self.history) >= IDLE_ROUNDS and self.history[-IDLE_ROUNDS].clock == fleet.clock:
+            raise ValueError(f"no agent has pulled an arm in {IDLE_ROUNDS:,} rounds")
         if fleet.ending:
             self._end(fleet.ending)
         elif fleet.finishing or run.stopping or fleet.clock >= algorithm.horizon:
@@ -266,7 +285,8 @@ class RoundsCoordinator(Coordinator):
             clock=run.current.clock,
             # The order varies while an arm needs a second opinion.
             ranks=rng.permutation(list(members)).tolist() if suspects else list(members),
-            evidence=self.totals,
+            totals=self.totals,
+            compare=self.comparison,
             usable=self.usable(),
             suspects=suspects,
             given_up={rank: list(report.given_up) for rank, report in reports.items()},
@@ -285,17 +305,18 @@ class RoundsCoordinator(Coordinator):
         run.current.clock = max(run.current.clock, *(report.clock for report in reports.values()))
         run.pulls_unreported += sum(run.current.clock - handed_in_at for handed_in_at in run.unsettled)
         del run.unsettled[:]
-        handed_in = []
-        for member, report in zip(members, reports.values(), strict=True):
-            member.regret = report.regret
-            if report.HasField("counts"):
-                handed_in.append(report.counts)
-                member.handed_in_at = report.clock
-                member.pulls += int(unpack_rows(report.counts.table, 3)[0].sum())
-        if handed_in:
-            arms, evidence = pooled_counts(handed_in)
-            self.totals[arms] = self.totals[arms] + evidence
-            self.changed.add("totals")
+        handed_in = [counts_in(report) for report in reports.values()]
+        arms, evidence = joined_counts(handed_in)
+        seats = np.arange(len(members)).repeat([len(counts.arms) for counts in handed_in])
+        pulls = np.bincount(seats, evidence.pulls, len(members)).astype(np.int64).tolist()
+        for member, report, count in zip(members, reports.values(), pulls, strict=True):
+            member.regret, member.pulls = report.regret, member.pulls + count
+            member.handed_in_at = report.clock if report.HasField("counts") else member.handed_in_at + count
+        if len(arms):
+            self.by_agent.add(np.array(list(reports))[seats], arms, evidence)
+            arms, evidence = evidence.by_arm(arms)
+            self.totals[arms], self._comparison = self.totals[arms] + evidence, None
+            self.changed |= {"totals", "by agent"}
 
     def _note_failures(self) -> None:
         reports = {member.rank: self._reports[member.id][0] for member in self.roster}
@@ -334,6 +355,8 @@ class RoundsCoordinator(Coordinator):
                 return pack_rows(self.totals.rows)
             case "failures", _, _:
                 return self.failures.packed()
+            case "by agent", _, _:
+                return self.by_agent.packed()
             case "algorithm", _, _:
-                return self.algorithm.save()
+                return self._saved
         return self.run.SerializeToString()

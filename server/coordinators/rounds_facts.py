@@ -78,8 +78,8 @@ def add_rounds_facts(facts: Result, coordinator: RoundsCoordinator, details: boo
         "agents_lost": run.agents_lost,
         "pulls_unreported": run.pulls_unreported,
     }
-    if history and facts.regret is not None and not run.ending:
-        # In max-sample rounds agents keep their counts, but tell their regret.
+    if history and facts.regret is not None and (not run.ending or run.agents_lost):
+        # Agents tell their regret in every round, even those in which they keep their counts.
         facts["regret"] = history[-1].regret
     if coordinator.awaited and not run.ending:
         facts.notes.append(

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from brigand.agent.sources.reward_function import Pull as Pull
     from brigand.common.algorithms.elimination.rules import Rule as Rule
     from brigand.common.algorithms.elimination.rules import Standing as Standing
+    from brigand.common.algorithms.interface import Algorithm as Algorithm
     from brigand.common.errors import BrigandError as BrigandError
     from brigand.common.errors import ConflictError as ConflictError
     from brigand.common.errors import FlushTimeoutError as FlushTimeoutError
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from brigand.common.errors import UnavailableError as UnavailableError
     from brigand.common.results import Result as Result
     from brigand.common.rpc.client import Client as Client
+    from brigand.common.stats.evidence import Evidence as Evidence
     from brigand.lab.launcher import run as run
     from brigand.lab.meta_ts import BernoulliMetaTS as BernoulliMetaTS
     from brigand.lab.meta_ts import GaussianMetaTS as GaussianMetaTS
@@ -30,11 +32,13 @@ if TYPE_CHECKING:
 _MODULES = {
     "Agent": "agent.live.agent",
     "AgentStatus": "agent.live.agent",
+    "Algorithm": "common.algorithms.interface",
     "BernoulliMetaTS": "lab.meta_ts",
     "BrigandError": "common.errors",
     "Client": "common.rpc.client",
     "ConflictError": "common.errors",
     "Decision": "agent.live.decision",
+    "Evidence": "common.stats.evidence",
     "FlushTimeoutError": "common.errors",
     "GaussianMetaTS": "lab.meta_ts",
     "InputError": "common.errors",

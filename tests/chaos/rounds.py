@@ -13,6 +13,7 @@ from brigand.common.spec.tables.arms import ArmsTable
 from brigand.common.stats.packing import unpack_counts
 from brigand.proto.families_pb2 import FamilyQuery
 from brigand.proto.rounds_pb2 import Directive, JoinRequest, Seat, Welcome
+from brigand.server.coordinators.rounds import counts_in
 from brigand.server.families.deliveries import delivery_of
 from chaos.world import FAULTY_STEPS, MOST_CALM_STEPS, Caller
 
@@ -73,12 +74,12 @@ def check_every_arm_has_an_owner(coordinator):
     """Each arm that is still in is with a member; or its holder was lost, and it is soon dealt again."""
     run, alive = coordinator.run, set(np.flatnonzero(~coordinator.eliminated()).tolist())
     assert alive
-    if coordinator.settings.algorithm == "pooled" or not run.round or run.unsettled or run.ending:
+    if coordinator.settings.algorithm in ("pooled", "dpe2") or not run.round or run.unsettled or run.ending:
         return
-    algorithm = coordinator.algorithm
+    algorithm, under_rule = coordinator.algorithm, coordinator.settings.algorithm != "elimination"
     if run.current.task == Directive.STEP and algorithm.stored.task == Task.SAMPLE:
         assert set(algorithm.holders[list(alive)].tolist()) <= {member.rank for member in run.members}
-    elif run.current.task == Directive.STEP and algorithm.stored.task == Task.FILL_ORDER:
+    elif run.current.task == Directive.STEP and algorithm.stored.task == Task.FILL_ORDER and under_rule:
         assert {arm for member in run.members for arm in coordinator.last_sent(member).order.arms} == alive
 
 
@@ -108,7 +109,7 @@ async def play_rounds(world, algorithm):
     assert acknowledged <= counted
     pulls, rewards = np.zeros(arms), np.zeros(arms)
     for key in counted:
-        pulled, evidence = unpack_counts(sent[key].counts)
+        pulled, evidence = unpack_counts(counts_in(sent[key]))
         pulls[pulled] += evidence.pulls
         rewards[pulled] += evidence.total
     assert (stored.totals.pulls.tolist(), stored.totals.total.tolist()) == (pulls.tolist(), rewards.tolist())

@@ -1,6 +1,6 @@
 """Algorithms 1 and 2 of the paper, with the length of a phase and the margin left to a `Rule`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -13,10 +13,10 @@ from brigand.common.stats.evidence import Array, Evidence
 from brigand.common.stats.packing import (
     Unsent,
     checked_pulls,
+    joined_counts,
     numbers,
     pack_counts,
     pack_rows,
-    pooled_counts,
     unpack_counts,
     unpack_evidence,
 )
@@ -24,6 +24,10 @@ from brigand.common.stats.reward_models import Bounded
 from brigand.proto.algorithms_pb2 import EliminationDirective, EliminationReport
 from brigand.proto.experiment_pb2 import Definition
 from brigand.proto.rounds_pb2 import Report
+
+# A rule's margins count only real pulls. At full strength a prior draws the samples together, and so puts off every
+# elimination, at a cost of about a tenth more regret.
+PRIOR_WIDENING = 100
 
 
 @dataclass(slots=True)
@@ -51,6 +55,8 @@ class RuleElimination(EliminationProtocol):
         made = rule(self.agents, self.arms, self.horizon)
         self._rule = CheckedRule(made) if self.settings.rule else made
         self.trial_per_pull = made.trial_per_pull
+        initial = self.priors.initial
+        self._widened_priors = initial and replace(initial, variance=PRIOR_WIDENING * initial.variance)
         # On an agent: the arms held; and for each, all that is known, the latest phase's part of it, and the trials.
         self._held: Array = np.arange(0)
         self._known = self._latest = self._trials = Evidence.empty(0)
@@ -63,7 +69,7 @@ class RuleElimination(EliminationProtocol):
         self, phase: int, arms: Array, seen: Evidence, clock: int, noise: float, rng: np.random.Generator
     ) -> Draw:
         """`seen` is the arms' evidence, or their trials under a rule that makes one a phase."""
-        priors, pulls_left = self.priors.initial, self.agents * (self.horizon - clock)
+        priors, pulls_left = self._widened_priors, self.agents * (self.horizon - clock)
         posterior = self.model.posterior(seen, None if priors is None else priors[arms], noise)
         span = 1.0 if isinstance(self.model, Bounded) else 2 * (noise or self.model.noise(seen)) ** 0.5
         standing = Standing(phase, seen.pulls, self.model.scores(seen), posterior, pulls_left, span)
@@ -183,8 +189,8 @@ class RuleElimination(EliminationProtocol):
 
     def coordinator_step(self, fleet: Fleet, reports: Reports) -> None:
         if self._rule.trial_per_phase:
-            arms, trials = pooled_counts([report.trials for report in reports.values()])
-            self._trials[arms] = self._trials[arms] + trials
+            arms, trials = joined_counts([report.trials for report in reports.values()])
+            self._trials += trials.grouped(arms, self.arms)
         super().coordinator_step(fleet, reports)
 
     def _unite_survivors(self, fleet: Fleet, reports: Reports) -> None:
@@ -201,30 +207,41 @@ class RuleElimination(EliminationProtocol):
             fleet.leader, directive.theta_noise = best.arm, best.noise
         fleet.send(directive)
 
-    def _judge(self, fleet: Fleet, played: Array) -> None:
-        if len(played) < 2:
+    def _played(self, fleet: Fleet) -> Array:
+        """The arms that were played in this phase by an agent that is still here, and whose calls work."""
+        if self.stored.task == Task.FILL_ORDER:
+            played = np.unique(numbers([arm for rank in fleet.ranks for arm in fleet.last_sent(rank).order.arms]))
+        else:
+            played = np.flatnonzero(np.isin(self.holders, fleet.ranks))
+        played = played[fleet.usable[played] & (fleet.totals.pulls[played] > 0)]
+        return np.setdiff1d(played, fleet.suspects) if fleet.suspects else played
+
+    def _judge(self, fleet: Fleet) -> None:
+        if len(played := self._played(fleet)) < 2:
             return
-        seen = fleet.evidence[played]
+        seen = fleet.totals[played]
         if self._rule.trial_per_phase:
             seen = self._trials[played] = self._trials[played] + self._trial(seen, fleet.rng)
-        draw = self._sample(self.stored.phase, played, seen, fleet.clock, self.model.noise(fleet.evidence), fleet.rng)
+        draw = self._sample(self.stored.phase, played, seen, fleet.clock, self.model.noise(fleet.totals), fleet.rng)
         _, fleet.record.theta, theta_noise = draw.largest()
         self.holders[played[~draw.survivors(fleet.record.theta, theta_noise)]] = ELIMINATED
 
     def _best_first(self, fleet: Fleet, alive: Array) -> Array:
-        return np.asarray(alive[np.argsort(-self.model.posterior(fleet.evidence[alive]).mean, kind="stable")])
+        if not fleet.totals.pulls.any() and self.horizon * self.agents < self.arms:
+            return fleet.rng.permutation(alive)  # Or else the rows that come first would get the few pulls.
+        return np.asarray(alive[np.argsort(-self.model.posterior(fleet.totals[alive]).mean, kind="stable")])
 
     def _allocate(self, fleet: Fleet, alive: Array, phase: int) -> None:
-        while not (quota := self._rule.quota(phase, fleet.evidence.pulls[alive])).any():
+        while not (quota := self._rule.quota(phase, fleet.totals.pulls[alive])).any():
             phase += 1
         self.stored.phase = phase
         if len(alive) < len(fleet.ranks):
             self._share(fleet, alive, quota)
             return
-        self.stored.task, noise = Task.SAMPLE, self.model.noise(fleet.evidence)
+        self.stored.task, noise = Task.SAMPLE, self.model.noise(fleet.totals)
         for rank, hand in self._deal(fleet, alive).items():
             directive = self._directive()
-            directive.deal.counts.CopyFrom(pack_counts(hand, fleet.evidence[hand]))
+            directive.deal.counts.CopyFrom(pack_counts(hand, fleet.totals[hand]))
             directive.deal.noise = noise
             if self._rule.trial_per_phase:
                 directive.deal.trials.CopyFrom(pack_counts(hand, self._trials[hand]))

@@ -65,7 +65,7 @@ class EliminationProtocol(Algorithm):
             raise InputError("it drops an arm twice")
         if (envelope.HasField("counts") or report.dropped) if due else sampled:
             raise InputError("it has counts where a sample was due, or a sample where counts were")
-        if not (low <= report.sample <= high and 0 <= report.noise < math.inf):
+        if not (low <= report.sample <= high and 0 <= report.noise + report.variance < math.inf):
             raise InputError("its sample is not a possible score")
         if sampled and self.holders[report.arm] != rank:
             raise InputError("it samples another's arm")
@@ -83,7 +83,7 @@ class EliminationProtocol(Algorithm):
         else:
             fleet.record.kind = "rebalance" if task == Task.HAND_IN else "shared"
             if not self._out_of_time(fleet):
-                self._judge(fleet, self._played(fleet))
+                self._judge(fleet)
         if not len(alive := self._alive(fleet)):
             fleet.end("stopped" if fleet.stopping else "horizon")
             return
@@ -127,15 +127,6 @@ class EliminationProtocol(Algorithm):
         self.stored.task = Task.HAND_IN if orphans or few or uneven else Task.SAMPLE
         self._send_theta(fleet, {rank: report for rank, report in reports.items() if report.HasField("sample")})
 
-    def _played(self, fleet: Fleet) -> Array:
-        """The arms that were played in this phase by an agent that is still here, and whose calls work."""
-        if self.stored.task == Task.FILL_ORDER:
-            played = np.unique(numbers([arm for rank in fleet.ranks for arm in fleet.last_sent(rank).order.arms]))
-        else:
-            played = np.flatnonzero(np.isin(self.holders, fleet.ranks))
-        played = played[fleet.usable[played] & (fleet.evidence.pulls[played] > 0)]
-        return np.setdiff1d(played, fleet.suspects) if fleet.suspects else played
-
     def _alive(self, fleet: Fleet) -> Array:
         """The arms still in. If the last of them failed, those that they had beaten come back."""
         usable = fleet.usable
@@ -172,7 +163,7 @@ class EliminationProtocol(Algorithm):
         """Send θ* with the next directive, and name the leader."""
 
     @abstractmethod
-    def _judge(self, fleet: Fleet, played: Array) -> None:
+    def _judge(self, fleet: Fleet) -> None:
         """Do for a phase whose counts were handed in what agents do for themselves in any other."""
 
     @abstractmethod

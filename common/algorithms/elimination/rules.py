@@ -66,32 +66,3 @@ class Demab(Rule):
 
     def samples(self, standing: Standing, rng: np.random.Generator) -> Array:
         return standing.observed
-
-
-class Tuned(Rule):
-    """Short phases, and a margin that follows each arm's own noise and what is still at stake."""
-
-    trial_per_pull = False
-    plays_unfinished_phase = False
-
-    FIRST_PULLS = 4
-    GROWTH = 1.4
-    CAUTION = 7.4
-    LEAST_STAKE = 40
-    # Bolder than this, an agent too often spends its own burn-in on the wrong arm.
-    MOST_JUDGES = 6
-
-    def _target(self, phase: int) -> int:
-        return math.ceil(self.FIRST_PULLS * self.GROWTH ** (phase - 1))
-
-    def quota(self, phase: int, pulls: Array) -> Array:
-        return np.asarray(np.maximum(self._target(phase) - pulls, 0))
-
-    def margins(self, standing: Standing, theta: float) -> Array | float:
-        # θ* may come from an arm that has only the phase's target, so more pulls of this one earn no narrower margin.
-        pulls = np.minimum(np.maximum(standing.pulls, 1), self._target(standing.phase))
-        stake = np.log(self.LEAST_STAKE + standing.pulls_left / pulls) / pulls
-        stake /= min(standing.judges, self.MOST_JUDGES)
-        variance = standing.posterior.contest_variance(theta, standing.theta_noise)
-        # Where successes or failures are rare, samples have exponential tails, which the second term covers.
-        return np.asarray(np.maximum(np.sqrt(self.CAUTION * stake * variance), 1.5 * standing.span * stake))

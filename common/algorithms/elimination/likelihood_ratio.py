@@ -1,0 +1,238 @@
+"""The default elimination: the paper's protocol, with arms paced and dropped by their likelihood ratio against θ*.
+
+Every agent also pulls the leader, the arm that θ* came from. That costs little regret, makes θ* precise, and measures
+the machines against each other.
+"""
+
+import numpy as np
+
+from brigand.common.algorithms.elimination.protocol import ELIMINATED, SHARED, EliminationProtocol, Reports, Task
+from brigand.common.algorithms.elimination.schedule import Constants, Schedule
+from brigand.common.algorithms.interface import AgentView, Fleet
+from brigand.common.stats.evidence import Array, Evidence
+from brigand.common.stats.packing import pack_counts, pack_rows, unpack_counts, unpack_rows
+from brigand.common.stats.posteriors import Posterior
+from brigand.common.stats.random_streams import BURN_IN, random_stream
+from brigand.common.stats.reward_models import ArmPriors
+from brigand.common.stats.ties import best_first
+from brigand.proto.algorithms_pb2 import Deal, EliminationDirective, EliminationReport, Order
+from brigand.proto.experiment_pb2 import Definition
+
+
+class Hand:
+    """Some arms, with their evidence and what the whole experiment says about how to read it."""
+
+    def __init__(self, arms: Array, evidence: Evidence, priors: ArmPriors | None = None, noise: float = 0.0) -> None:
+        self.arms, self.evidence, self.priors, self.noise = arms, evidence, priors, noise
+
+    def __getitem__(self, places: Array) -> "Hand":
+        return Hand(self.arms[places], self.evidence[places], self.priors and self.priors[places], self.noise)
+
+
+class LikelihoodRatioElimination(EliminationProtocol):
+    def __init__(self, definition: Definition) -> None:
+        super().__init__(definition)
+        self._schedule = Schedule(self.agents, self.horizon)
+        # On an agent: its arms, with their evidence as on the average machine; and how far this machine is from that.
+        self._hand, self._offset = Hand(np.arange(0), Evidence.empty(0)), 0.0
+        self._dropped: list[int] = []
+
+    def _posterior(self, hand: Hand) -> Posterior:
+        return self.model.posterior(hand.evidence, hand.priors, hand.noise)
+
+    def _largest_sample(self, hand: Hand, rng: np.random.Generator) -> EliminationReport:
+        posterior = self._posterior(hand)
+        samples = posterior.sharpened(Constants.SHARPNESS).sample(rng)
+        place = samples.argmax()
+        return EliminationReport(sample=samples[place], arm=hand.arms[place], variance=posterior.variance[place])
+
+    def _log_ratios(self, hand: Hand, star: EliminationDirective) -> tuple[Array, Array]:
+        """The evidence that each arm is below θ*, in nats: with a family's prior, and from its own pulls alone."""
+        if not star.HasField("theta"):
+            return np.zeros(len(hand.arms)), np.zeros(len(hand.arms))
+
+        def against(posterior: Posterior) -> Array:
+            return posterior.with_variance_floor(star.theta_noise).log_ratio(star.theta, star.theta_variance)
+
+        own = against(self.model.unswayed(hand.evidence, star.theta, hand.noise))
+        if hand.priors is None:
+            return own, own
+        return np.minimum(against(self._posterior(hand)), own + Constants.PRIOR_NATS), own
+
+    # The agent's side.
+
+    def agent_step(self, agent: AgentView, message: EliminationDirective | None) -> EliminationReport:
+        if message is None:
+            return self._burn_in(agent)
+        if message.task == Task.FILL_ORDER:
+            agent.pull(message.order.arms[:], message.order.pulls[:])
+            agent.hand_in()
+            return EliminationReport()
+        self._take(message)
+        self._play(agent, message)
+        if message.task == Task.HAND_IN:
+            agent.hand_in()
+            return self.agent_finish()
+        agent.hand_in(agent.leader)
+        rivals = self._hand[(self._hand.arms != agent.leader) & (self._hand.evidence.pulls > 0)]
+        report = self._largest_sample(rivals, agent.rng) if len(rivals.arms) else EliminationReport()
+        report.held = len(self._hand.arms)
+        return report
+
+    def agent_finish(self) -> EliminationReport:
+        report, self._dropped = EliminationReport(dropped=self._dropped), []
+        return report
+
+    def _burn_in(self, agent: AgentView) -> EliminationReport:
+        """Each agent tries its own share of the arms, since M agents that all tried each would learn the same."""
+        agent.hand_in()
+        if agent.round:
+            return EliminationReport()
+        shuffled = random_stream(self.settings.seed, BURN_IN, 0).permutation(self.arms)
+        share = shuffled[agent.rank % min(self.agents, self.arms) :: self.agents]
+        sharers = max(self.agents // self.arms, 1)
+        agent.pull(share, -(-Constants.FIRST_PULLS // sharers))
+        return EliminationReport(held=len(share))
+
+    def _take(self, message: EliminationDirective) -> None:
+        if message.HasField("deal"):
+            self._hand, self._offset = _unpacked(message.deal), message.deal.offset
+        for place in np.flatnonzero(self._hand.arms == message.led.arms[0]) if message.led.arms else ():
+            self._hand.evidence[place : place + 1] = unpack_counts(message.led)[1]
+
+    def _play(self, agent: AgentView, message: EliminationDirective) -> None:
+        """Drop the arms that θ* has beaten (line 16), and make the next phase's pulls (line 9)."""
+        hand, schedule = self._hand, self._schedule
+        rivals, (nats, own) = hand.arms != agent.leader, self._log_ratios(hand, message)
+        threshold = schedule.threshold(hand.evidence.pulls, agent.clock, message.arms_left)
+        kept = ~(rivals & schedule.beaten(nats, own, threshold))
+        quota = (rivals * schedule.quota(message.phase, hand.evidence.pulls, nats, threshold))[kept]
+        self._dropped += hand.arms[~kept].tolist()
+        self._hand = hand = hand[kept]
+
+        quota = np.append(quota, schedule.leader_quota(message.phase, self.agents))
+        if quota.sum() > agent.steps_left and not agent.real:
+            quota = np.append(0 * quota[:-1], agent.steps_left)  # What a last phase taught would come too late.
+        batch = agent.pull(np.append(hand.arms, agent.leader or 0), quota)[:-1]
+        hand.evidence += Evidence(batch.pulls, batch.total - self._offset * batch.pulls, batch.m2)
+        if agent.given_up:
+            self._hand = hand[~np.isin(hand.arms, list(agent.given_up))]
+
+    # The coordinator's side.
+
+    def _whole(self, fleet: Fleet) -> Hand:
+        priors = self.priors.given(fleet.evidence) if self.priors.from_family else None
+        return Hand(np.arange(self.arms), fleet.evidence, priors, self.model.noise(fleet.evidence))
+
+    def _name_leader(self, fleet: Fleet, whole: Hand, samples: list[EliminationReport]) -> None:
+        """Line 15. Leaves θ* in `self._star`, for this step's directives."""
+        self._star = EliminationDirective()
+        if samples:
+            best = max(samples, key=lambda report: report.sample)
+            noise = self._posterior(whole[np.array([best.arm])]).noise[0]
+            self._star = EliminationDirective(theta=best.sample, theta_variance=best.variance, theta_noise=noise)
+            fleet.leader, fleet.record.theta = best.arm, best.sample
+
+    def _directive(self) -> EliminationDirective:
+        directive = super()._directive()
+        directive.MergeFrom(self._star)
+        return directive
+
+    def _unite_survivors(self, fleet: Fleet, reports: Reports) -> None:
+        fleet.record.held.extend(report.held for report in reports.values())
+        self._judge(fleet)
+
+    def _send_theta(self, fleet: Fleet, sampled: Reports) -> None:
+        whole, led = self._whole(fleet), np.array([fleet.leader or 0])
+        samples = (
+            [self._largest_sample(whole[led], fleet.rng)] if fleet.usable[led] & whole[led].evidence.pulls.any() else []
+        )
+        self._name_leader(fleet, whole, samples + list(sampled.values()))
+        if self._deal_is_stale(fleet):
+            self.stored.task = Task.HAND_IN
+        directive = self._directive()
+        directive.arms_left = fleet.record.arms_left
+        directive.led.CopyFrom(pack_counts(led, fleet.evidence[led]))
+        fleet.send(directive)
+
+    def _deal_is_stale(self, fleet: Fleet) -> bool:
+        """Whether agents read their arms by offsets, or a family's prior, that have since been learned better."""
+        offsets, errors = fleet.comparison.offsets, fleet.comparison.errors
+        moved = (
+            abs(offsets[rank] - self.stored.offsets.get(rank, 0)) > 2 * errors[rank]
+            for rank in fleet.ranks
+            if rank in offsets
+        )
+        aged = self.stored.phase >= self.stored.dealt_in + Constants.PRIOR_PHASES
+        return any(moved) or (aged and self.priors.from_family)
+
+    def _judge(self, fleet: Fleet) -> None:
+        """All arms are judged afresh, so that one comes back if it was beaten by luck or by a better machine."""
+        self._all = whole = self._whole(fleet)
+        tried = whole[fleet.usable & (fleet.evidence.pulls > 0)]
+        self._name_leader(fleet, whole, [self._largest_sample(tried, fleet.rng)] if len(tried.arms) else [])
+        out = self.eliminated()
+        self._nats, own = self._log_ratios(whole, self._star)
+        self._threshold = self._schedule.threshold(fleet.evidence.pulls, fleet.clock, int((~out).sum()))
+        beaten = self._schedule.beaten(self._nats, own, self._threshold)
+        self.holders[:] = np.where(
+            beaten | (out & (self._nats > Constants.RETURN * self._threshold)), ELIMINATED, SHARED
+        )
+        if len(tried.arms):
+            self.holders[fleet.leader] = SHARED
+
+    def _best_first(self, fleet: Fleet, alive: Array) -> Array:
+        means = self._posterior(self._whole(fleet)[alive]).mean
+        if fleet.record.HasField("theta") and not self._out_of_time(fleet):
+            means = np.where(alive == fleet.leader, np.inf, means)
+        return np.asarray(alive[best_first(means, fleet.rng)])
+
+    def _allocate(self, fleet: Fleet, alive: Array, phase: int) -> None:
+        rivals = alive[1:]
+        standing = fleet.evidence.pulls[rivals], self._nats[rivals], self._threshold[rivals]
+        while not (quota := self._schedule.quota(phase, *standing)).any():
+            phase += 1
+        self.stored.phase = self.stored.dealt_in = phase
+        if len(alive) < max(len(fleet.ranks), 2):
+            self._share(fleet, rivals[quota > 0], quota[quota > 0])
+            return
+        self.stored.task = Task.SAMPLE
+        self.stored.offsets.clear()
+        self.stored.offsets.update({rank: fleet.comparison.offsets.get(rank, 0) for rank in fleet.ranks})
+        for rank, arms in self._deal(fleet, alive).items():
+            directive = self._directive()
+            directive.arms_left = len(alive)
+            directive.deal.CopyFrom(_packed(self._all[arms], fleet.comparison.offsets.get(rank, 0)))
+            fleet.send(directive, to=rank)
+
+    def _share(self, fleet: Fleet, rivals: Array, quota: Array) -> None:
+        """With fewer arms than agents, each agent plays part of one rival's phase, and the leader."""
+        self.stored.task, leader, steps = Task.FILL_ORDER, fleet.leader or 0, self.horizon - fleet.clock
+        sharers = self._sharers(quota, len(fleet.ranks))
+        parts = np.concatenate([np.diff(np.arange(k + 1) * int(n) // k) for n, k in zip(quota, sharers, strict=True)])
+        length = parts.max() + self._schedule.leader_quota(self.stored.phase, len(rivals))
+        if length > steps and not fleet.real:
+            fleet.finish(leader)
+            return
+        parts, length = -(-parts * min(length, steps) // length), min(length, steps)
+        for rank, arm, pulls in zip(fleet.rng.permutation(fleet.ranks), rivals.repeat(sharers), parts, strict=True):
+            order = Order(arms=[arm, leader], pulls=[pulls, length - pulls])
+            fleet.send(EliminationDirective(task=Task.FILL_ORDER, order=order), to=int(rank))
+
+
+def _packed(hand: Hand, offset: float) -> Deal:
+    deal = Deal(counts=pack_counts(hand.arms, hand.evidence), noise=hand.noise, offset=offset)
+    if priors := hand.priors:
+        deal.priors = pack_rows([priors.mean, priors.variance])
+        deal.typical, deal.prior_noise, deal.prior_noise_pulls = priors.typical, priors.noise, priors.noise_pulls
+    return deal
+
+
+def _unpacked(deal: Deal) -> Hand:
+    hand = Hand(*unpack_counts(deal.counts), noise=deal.noise)
+    if deal.priors:
+        mean, variance = unpack_rows(deal.priors, 2)
+        hand.priors = ArmPriors(
+            mean, variance, noise=deal.prior_noise, noise_pulls=deal.prior_noise_pulls, typical=deal.typical
+        )
+    return hand

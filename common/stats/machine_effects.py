@@ -1,0 +1,118 @@
+"""Pooling the pulls of machines that differ, without blaming an arm for the machine that it ran on.
+
+    a cell's mean = the arm's mean + the machine's offset + noise,   offset ~ N(0, τ²)
+
+Only arms that ran on several machines tell offsets from arms, so algorithms give the leader to every agent.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from brigand.common.stats.evidence import Array, Evidence
+from brigand.common.stats.packing import pack_rows, unpack_rows
+
+# Machines count as alike until Cochran's Q is this many standard deviations above its mean.
+DEVIATIONS = 2.5
+# The variance within cells starts from that within arms, with the weight of this many pulls.
+BORROWED_PULLS = 4
+
+
+@dataclass(frozen=True, slots=True)
+class Comparison:
+    """`evidence` is as if every pull had been made on the average machine, and worth less where offsets are unsure."""
+
+    evidence: Evidence
+    # By rank, in the rewards' units: each machine's offset and its standard error. Empty if machines seem alike.
+    offsets: dict[int, float]
+    errors: dict[int, float]
+
+
+class EvidenceByAgent:
+    """A cell for each arm that each agent has pulled, in order of rank and then of arm."""
+
+    def __init__(self, arms: int, packed: bytes = b"") -> None:
+        keys, *rows = unpack_rows(packed, 4).copy()
+        self._size, self._keys, self.evidence = arms, keys.astype(np.int64), Evidence(*rows)
+
+    def packed(self) -> bytes:
+        return pack_rows([self._keys.astype(float), *self.evidence.rows])
+
+    @property
+    def ranks(self) -> Array:
+        return np.asarray(self._keys // self._size)
+
+    @property
+    def arms(self) -> Array:
+        return np.asarray(self._keys % self._size)
+
+    def add(self, ranks: Array, arms: Array, evidence: Evidence) -> None:
+        """No pair of a rank and an arm may come twice."""
+        pulled = evidence.pulls > 0
+        keys = (ranks * self._size + arms)[pulled]
+        known = self._keys.searchsorted(keys) < self._keys.searchsorted(keys, side="right")
+        if not known.all():
+            merged = np.concatenate([self._keys, keys[~known]])
+            order = merged.argsort(kind="stable")
+            self._keys, self.evidence = merged[order], self.evidence.padded(len(merged))[order]
+        cells = self._keys.searchsorted(keys)
+        self.evidence[cells] = self.evidence[cells] + evidence[pulled]
+
+    def compared(self, totals: Evidence) -> Comparison:
+        """`totals` is the cells' sum by arm.
+
+        With n a cell's pulls and N its arm's, a machine's residual u = Σ n·(the cell's mean − the arm's) has variance
+        σ²·d if machines are alike, d being Σ n·(1 − n/N). Their Q gives τ² (DerSimonian and Laird, 1986).
+        """
+        cells, arms = self.evidence, self.arms
+        ranks, machines = np.unique(self.ranks, return_inverse=True)
+        fractions = cells.pulls / totals.pulls[arms]
+        overlap = np.bincount(machines, cells.pulls * (1 - fractions))
+        freedom = np.count_nonzero(overlap) - 1
+        if freedom < 1:
+            return Comparison(totals, {}, {})
+        noise = self._noise(totals, cells.pulls * (1 - fractions))
+        residuals = np.bincount(machines, cells.pulls * (cells.means - totals.means[arms]))
+        q = (residuals**2 / np.maximum(overlap, 1e-9)).sum() / noise * freedom / (freedom + 1)
+        excess = q - freedom - DEVIATIONS * (2 * freedom) ** 0.5
+        if excess <= 0:
+            return Comparison(totals, {}, {})
+
+        ridge = overlap.sum() / excess  # σ²/τ²
+        offsets = _solved(machines, arms, cells.pulls, fractions, overlap, ridge, residuals)
+        variances = 1 / (overlap + ridge)  # In units of σ².
+        shifted = Evidence(cells.pulls, cells.total - cells.pulls * offsets[machines], cells.m2).grouped(
+            arms, len(totals)
+        )
+        # An arm that is spread evenly gains no error, since the mean offset moves all arms alike.
+        added = np.bincount(arms, fractions * (fractions - 1 / len(ranks)) * variances[machines], len(totals))
+        kept = 1 / (1 + totals.pulls * np.maximum(added, 0))
+        by_rank = (
+            dict(zip(ranks.tolist(), row.tolist(), strict=True)) for row in (offsets, (noise * variances) ** 0.5)
+        )
+        return Comparison(Evidence(*(row * kept for row in shifted.rows)), *by_rank)
+
+    def _noise(self, totals: Evidence, weights: Array) -> float:
+        """σ², of the arms that the offsets are learned from."""
+        weights = np.bincount(self.arms, weights, len(totals))
+        repeats, m2 = (np.bincount(self.arms, row, len(totals)) for row in (self.evidence.pulls - 1, self.evidence.m2))
+        variances = (m2 + BORROWED_PULLS * totals.m2 / np.maximum(totals.pulls - 1, 1)) / (repeats + BORROWED_PULLS)
+        rounding = (1e-13 * np.abs(totals.means).max()) ** 2
+        return float(max(weights @ variances / weights.sum(), rounding, 1e-200))
+
+
+def _solved(
+    machines: Array, arms: Array, pulls: Array, fractions: Array, overlap: Array, ridge: float, residuals: Array
+) -> Array:
+    """The offsets in Henderson's mixed-model equations (1950), with the arms solved out, by conjugate gradients."""
+    from scipy.sparse.linalg import LinearOperator, cg  # Slow to import, and only needed where machines differ.
+
+    def times(offsets: Array) -> Array:
+        by_cell = offsets[machines]
+        centred = by_cell - np.bincount(arms, fractions * by_cell)[arms]
+        return np.asarray(np.bincount(machines, pulls * centred) + ridge * offsets)
+
+    shape, scale = (len(overlap), len(overlap)), np.abs(residuals).max()
+    jacobi = LinearOperator(shape, lambda vector: vector / (overlap + ridge), dtype=float)
+    offsets, _ = cg(LinearOperator(shape, times, dtype=float), residuals / scale, M=jacobi, maxiter=50)
+    return np.asarray(scale * (offsets - offsets.mean()))
