@@ -14,7 +14,7 @@ x-brigand: &brigand
     # The cores are shared among the containers already.
     OPENBLAS_NUM_THREADS: "1"
 
-# Where a spec file, a reward function or a rule is looked for.
+# Where a spec file, a reward function, a rule or an algorithm is looked for.
 x-code: &code ${CODE:-.}:/code:ro
 
 services:
@@ -24,6 +24,7 @@ services:
       - server
       - spec=${SPEC:-}
       - rule=${RULE:-}
+      - algorithm=${ALGORITHM:-}
       - advertise_pages=127.0.0.1:${PAGE_PORT:-7071}
     restart: on-failure:3
     ports: ["127.0.0.1:${PAGE_PORT:-7071}:7071"]
@@ -38,6 +39,7 @@ services:
       - concurrency=${CONCURRENCY:-}
       - delay_ms=${DELAY_MS:-}
       - rule=${RULE:-}
+      - algorithm=${ALGORITHM:-}
     deploy:
       replicas: ${AGENTS:-4}
     depends_on:
@@ -52,6 +54,12 @@ services:
       - name=${EXPERIMENT:-}
       - spec=${SPEC:-}
       - arms=${ARMS:-}
+      - cases=${CASES:-}
+      # Not COLUMNS, which shells set to the terminal's width.
+      - columns=${ARMS_COLUMNS:-}
+      - resume=${RESUME:-}
+      - top=${TOP:-}
+      - rounds=${ROUNDS:-}
       - horizon=${HORIZON:-}
       - algorithm=${ALGORITHM:-}
       - seed=${SEED:-}
@@ -73,7 +81,7 @@ services:
     healthcheck: {disable: true}
     # Only to begin with: it becomes the owner of this folder, so that the results are theirs.
     user: root
-    secrets: [arms]
+    secrets: [arms, cases]
     volumes: ["data:/data:ro", "join:/join", "./results:/results", *code]
 
   priors:
@@ -86,6 +94,8 @@ secrets:
   # No secret, but the one kind of mount for which every Compose takes any path, and makes no folder of a mistyped one.
   arms:
     file: ${ARMS:-docker-compose.yml}
+  cases:
+    file: ${CASES:-docker-compose.yml}
 
 volumes:
   data:

@@ -12,6 +12,7 @@ import brigand
 from brigand.cli.options import Data, Json, Name, ServerOption, SpecArgument, flags_of, with_options
 from brigand.common.errors import ExperimentError, InputError
 from brigand.common.rpc.urls import DEFAULT_LISTEN, server_or_default
+from brigand.common.spec.options import Spec, own_algorithms
 
 app = typer.Typer()
 arms = typer.Typer(help="Change the arms of a live experiment.", no_args_is_help=True)
@@ -31,6 +32,7 @@ def server(
     key: Annotated[Path | None, typer.Option(metavar="FILE", help="Its key.")] = None,
     insecure: Annotated[bool, typer.Option("--insecure", help="No TLS and no secrets.")] = False,
     rule: Annotated[list[str] | None, typer.Option(metavar="MODULE:CLASS", help="Allow this rule.")] = None,
+    algorithm: Annotated[list[str] | None, typer.Option(metavar="MODULE:CLASS", help="Allow this algorithm.")] = None,
     priors: Annotated[str | None, typer.Option(metavar="URL", help="Use a separate prior service.")] = None,
     pages: Annotated[
         str | None,
@@ -41,7 +43,17 @@ def server(
     """Coordinate experiments. Writes DIR/agent.url, DIR/admin.url and DIR/page.url."""
     serve_until_signalled(
         brigand.Server(
-            data, listen, advertise, certificate, key, insecure, rule or (), priors, pages or True, advertise_pages
+            data,
+            listen,
+            advertise,
+            certificate,
+            key,
+            insecure,
+            rule or (),
+            priors,
+            pages or True,
+            advertise_pages,
+            algorithms=own_algorithms(",".join(algorithm or ())),
         )
     )
 
@@ -78,11 +90,13 @@ def create(options: dict[str, Any], name: Name, spec: SpecArgument = None, serve
 @with_options
 def agent(options: dict[str, Any], name: Name, spec: SpecArgument = None, server: ServerOption = None) -> None:
     """Be one agent of an experiment, until it ends; and of those that follow it under `brigand run --server`."""
-    from brigand.common.spec.options import Spec
+    from brigand.common.algorithms.registry import allow_algorithm
     from brigand.common.spec.validation import gather_options, validated
 
     logging.getLogger("brigand").setLevel(logging.INFO)
     given, origins = gather_options(spec, options)
+    for algorithm in own_algorithms(given.pop("algorithm", None)):
+        allow_algorithm(algorithm)
     # A spec's other keys are the experiment's, and may be lists.
     own = validated(Spec, {key: given[key] for key in given.keys() & set(flags_of("agent"))}, origins)
     url = server_or_default(server)

@@ -18,6 +18,7 @@ from urllib.parse import urlsplit
 
 from brigand.common.errors import BrigandError, ExperimentError, InputError, NotFoundError
 from brigand.common.rpc.client import Client
+from brigand.common.spec.options import own_algorithms
 from brigand.common.spec.validation import gather_options
 
 DATA, PRIORS, JOIN, CODE, RESULTS = map(Path, ("/data", "/priors", "/join", "/code", "/results"))
@@ -28,8 +29,9 @@ LAST_WORD_S = 5
 
 
 def server(spec: str = "", **options: object) -> int:
-    from_spec = gather_options(spec or None, {})[0]
-    options = {key: from_spec[key] for key in ("rule",) if key in from_spec} | options
+    given = gather_options(spec or None, options)[0]
+    code = {"rule": given.get("rule"), "algorithm": ",".join(own_algorithms(given.get("algorithm")))}
+    options = {key: value for key, value in (options | code).items() if value}
     options |= {"data": DATA, "listen": "0.0.0.0:7070", "advertise": "server:7070", "pages": "0.0.0.0:7071"}
     done = _when_to_stop_serving()
     # Compose does not tell a service which profiles are on, so the server starts again if the prior service appears.
@@ -67,8 +69,9 @@ def experiment(name: str = "", spec: str = "", **options: object) -> int:
     notice = draft.replace(NOTICE).open("w", buffering=1)
     _become_the_user()
     admin = Client(admin_url)
-    if (RESULTS / name).exists() or _state(admin, name):
-        raise InputError(f"there has been an experiment {name}; give EXPERIMENT another name, or none")
+    resume = options.pop("resume", "0") != "0"
+    if not resume and ((RESULTS / name).exists() or _state(admin, name)):
+        raise InputError(f"there has been an experiment {name}; give EXPERIMENT another name or none, or set RESUME=1")
     _write_secret(RESULTS / "page.url", page, owner=RESULTS)
     print(f"Live page: https://{urlsplit(page).netloc} (the link with its secret is in results/page.url)")
 
@@ -92,7 +95,7 @@ def experiment(name: str = "", spec: str = "", **options: object) -> int:
         silent_since = time.monotonic() if _is_locked(JOIN, against=fcntl.LOCK_EX) else silent_since
         return time.monotonic() - silent_since > LAST_WORD_S
 
-    status = _brigand("run", spec, until=agents_failed, options=options)
+    status = _brigand("run", spec, "--resume" * resume, until=agents_failed, options=options)
     if time.monotonic() - silent_since > LAST_WORD_S:
         raise ExperimentError("every agent has failed; their logs say why")
     return status

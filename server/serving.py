@@ -20,7 +20,7 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from brigand.common.algorithms.registry import allow_rule
+from brigand.common.algorithms.registry import allow_algorithm, allow_rule
 from brigand.common.errors import ConflictError, InputError
 from brigand.common.limits import MAX_AGENTS
 from brigand.common.rpc.channels import SERVER_OPTIONS
@@ -67,6 +67,8 @@ class Server:
     advertise_pages: str | None = None
     # The experiments' file, if it is to be kept apart from the secrets in `data`.
     store: Path | None = None
+    # As `rules`, for whole algorithms.
+    algorithms: Sequence[str] = ()
     # The pages' address while they are served. It holds no secret; the whole link is in `data`/page.url.
     page_url: str | None = field(default=None, init=False)
 
@@ -81,6 +83,8 @@ class Server:
     def __enter__(self) -> Self:
         for rule in self.rules:
             allow_rule(rule)
+        for algorithm in self.algorithms:
+            allow_algorithm(algorithm)
         started: Future[None] = Future()
         self._finished: Future[None] = Future()
         self._thread = threading.Thread(target=asyncio.run, args=(self._serve(started),), name="brigand", daemon=True)

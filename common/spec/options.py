@@ -12,8 +12,8 @@ from typing import Any, ClassVar, Literal
 
 from brigand.common import limits
 
-Algorithm = Literal["elimination", "paper", "paper-literal", "pooled", "central", "independent", "demab"]
 BASELINES = ("central", "independent", "demab")
+ALGORITHMS = ("elimination", "paper", "paper-literal", "pooled", "dpe2", *BASELINES)
 SpecFile = str | os.PathLike[str] | None
 
 DEFAULT_AGENTS = 4
@@ -45,6 +45,16 @@ def option(commands: str = "", metavar: str = "", help: str = "", default: Any =
 
 def comma_separated(value: Any) -> Any:
     return [part.strip() for part in value.split(",")] if isinstance(value, str) else value
+
+
+def own_algorithms(value: Any) -> list[str]:
+    """Of an algorithm or a list of them, those that are the user's code."""
+    listed = comma_separated(value)
+    return [name for name in listed if isinstance(name, str) and ":" in name] if isinstance(listed, list) else []
+
+
+def _class_by_name(value: Any) -> Any:
+    return f"{value.__module__}:{value.__qualname__}" if isinstance(value, type) else value
 
 
 def titles_by_role(value: Any) -> Any:
@@ -105,10 +115,13 @@ class ExperimentOptions(FamilyOptions):
         le=limits.MAX_HORIZON,
     )
     seed: int | None = option(_EXPERIMENTS, "N", "Makes a run repeatable. Default: random, and shown.", ge=0, lt=2**63)
-    algorithm: Algorithm | None = option(
-        _EXPERIMENTS,
+    algorithm: str | None = option(
+        f"{_EXPERIMENTS} agent",
         "NAME",
-        "elimination (default), paper, paper-literal or pooled; in simulate also central, independent, demab.",
+        "elimination (default), paper, paper-literal, pooled, dpe2, or your own as module:Class; "
+        "in simulate also central, independent and demab.",
+        parse=_class_by_name,
+        max_length=200,
     )
     reward: Literal["bounded", "gaussian"] | None = option(_EXPERIMENTS, "KIND", "bounded (default) or gaussian.")
     reward_range: tuple[float, float] | None = option(
@@ -122,9 +135,11 @@ class ExperimentOptions(FamilyOptions):
         min_length=1,
         max_length=limits.MAX_NAME_CHARS,
     )
-    rule: str | None = option(f"{_EXPERIMENTS} agent", "MODULE:CLASS", "An elimination rule of your own.")
+    rule: str | None = option(
+        f"{_EXPERIMENTS} agent", "MODULE:CLASS", "An elimination rule of your own.", parse=_class_by_name
+    )
     rounds: int | None = option(
-        _EXPERIMENTS, "N", "How often the pooled algorithm talks. Default: 100.", ge=2, le=10**5
+        _EXPERIMENTS, "N", "How often the pooled algorithm talks. Default: up to 100.", ge=2, le=10**5
     )
 
     budget: int | None = option(
@@ -155,6 +170,9 @@ class ExperimentOptions(FamilyOptions):
         for_traffic = any(value is not None for value in (self.reward_window, self.min_share, self.control))
         pooled = self.searches or self.live or self.rounds or self.algorithm == "pooled"
         return super().contradictions() | {
+            f"algorithm is {self.algorithm!r:.80}, but should be {str(ALGORITHMS)[1:-1]} or module:Class": (
+                self.algorithm not in (None, *ALGORITHMS) and not own_algorithms(self.algorithm)
+            ),
             "reward_range must be LOW,HIGH with LOW below HIGH": low >= high,
             f"reward_range must be within ±{limits.MAX_REWARD:g}": max(-low, high) > limits.MAX_REWARD,
             "gaussian rewards have no reward_range: leave one out": self.reward == "gaussian" and self.reward_range,
@@ -170,7 +188,8 @@ class ExperimentOptions(FamilyOptions):
             "rounds is for the pooled algorithm with a horizon": (
                 self.rounds and (self.searches or self.live or self.algorithm not in (None, "pooled"))
             ),
-            "a rule is for elimination, not for the pooled algorithm": self.rule and pooled,
+            f"a rule is for elimination, not for {'the pooled algorithm' if pooled else self.algorithm}": self.rule
+            and (pooled or self.algorithm not in (None, "elimination", "paper", "paper-literal", "demab")),
             "reward_window, min_share and control are for live traffic, which has no agents, horizon or budget": (
                 for_traffic and not self.live
             ),
