@@ -83,6 +83,10 @@ class RoundsCoordinator(Coordinator):
         return self.run.real or not self.definition.means
 
     @property
+    def seats(self) -> int:
+        return self.settings.agents
+
+    @property
     def awaited(self) -> int:
         """The agents that the first round still waits to see join."""
         run = self.run
@@ -152,9 +156,9 @@ class RoundsCoordinator(Coordinator):
             raise ConflictError(f"the agents of {name} run {'with' if self.run.real else 'without'} --reward-fn")
         if former := self.roster.get(request.replaces):
             self._lose(former, "it lost its place, and joined again")
-        if len(self.roster) >= self.settings.agents and (overdue := self.roster.overdue(now)):
+        if len(self.roster) >= self.seats and (overdue := self.roster.overdue(now)):
             self._lose(overdue[0], "it fell silent, and a waiting agent took its seat")
-        if len(self.roster) >= self.settings.agents or self.run.stopping:
+        if len(self.roster) >= self.seats or self.run.stopping:
             return None
         if request.real and not self.real and self.priors.from_family:
             prior, note = self.definition.prior, "The prior is flat: the family's was for simulated rewards."
