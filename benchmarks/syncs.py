@@ -67,7 +67,7 @@ def usual_tally(names):
     """200 decisions and rewards on five arms, as in a second of a settled experiment."""
     agent = brigand.Agent("syncs", names[:5])
     core = agent._core
-    core.has_server = True
+    core.shares = True
     for number, decision in enumerate([agent.choose() for _ in range(200)]):
         agent.reward(decision, number % 4 == 0)
     core.collect(time.time())

@@ -144,7 +144,7 @@ class RegisterRequest(google.protobuf.message.Message):
     """Create the experiment from the seed, if there is none."""
     @property
     def seed(self) -> brigand.proto.experiment_pb2.Definition:
-        """Settings that are given must not contradict the server's."""
+        """Settings that are given must not contradict the server's. Arms that are new to the server are added."""
 
     def __init__(
         self,
@@ -272,10 +272,14 @@ class View(google.protobuf.message.Message):
     REVISIONS_FIELD_NUMBER: builtins.int
     TERMS_FIELD_NUMBER: builtins.int
     MODEL_FIELD_NUMBER: builtins.int
+    PATCH_FIELD_NUMBER: builtins.int
+    LACKS_UPDATE_FIELD_NUMBER: builtins.int
     ONLY_SUCCESSES_FIELD_NUMBER: builtins.int
     now: builtins.float
     model: builtins.bytes
-    """As LiveModel.view gives it. Left out likewise."""
+    """As LiveModel.view gives it."""
+    lacks_update: builtins.bool
+    """The model was taken before this update was counted."""
     only_successes: builtins.bool
     """The fleet seems to report only successes, though there is no reward window."""
     @property
@@ -284,6 +288,10 @@ class View(google.protobuf.message.Message):
     def terms(self) -> global___Terms:
         """Left out if the sender has this revision."""
 
+    @property
+    def patch(self) -> global___Patch:
+        """What has changed in that since the sender's revision."""
+
     def __init__(
         self,
         *,
@@ -291,12 +299,38 @@ class View(google.protobuf.message.Message):
         revisions: global___Revisions | None = ...,
         terms: global___Terms | None = ...,
         model: builtins.bytes = ...,
+        patch: global___Patch | None = ...,
+        lacks_update: builtins.bool = ...,
         only_successes: builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["revisions", b"revisions", "terms", b"terms"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["model", b"model", "now", b"now", "only_successes", b"only_successes", "revisions", b"revisions", "terms", b"terms"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["model", b"model", "news", b"news", "patch", b"patch", "revisions", b"revisions", "terms", b"terms"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["lacks_update", b"lacks_update", "model", b"model", "news", b"news", "now", b"now", "only_successes", b"only_successes", "patch", b"patch", "revisions", b"revisions", "terms", b"terms"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["news", b"news"]) -> typing.Literal["model", "patch"] | None: ...
 
 global___View = View
+
+@typing.final
+class Patch(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    LENGTH_FIELD_NUMBER: builtins.int
+    POSITIONS_FIELD_NUMBER: builtins.int
+    WORDS_FIELD_NUMBER: builtins.int
+    length: builtins.int
+    """The length in bytes after the patch."""
+    positions: builtins.bytes
+    """Which 8-byte words differ, as little-endian 32-bit numbers, and what they now are."""
+    words: builtins.bytes
+    def __init__(
+        self,
+        *,
+        length: builtins.int = ...,
+        positions: builtins.bytes = ...,
+        words: builtins.bytes = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["length", b"length", "positions", b"positions", "words", b"words"]) -> None: ...
+
+global___Patch = Patch
 
 @typing.final
 class Terms(google.protobuf.message.Message):
@@ -306,6 +340,7 @@ class Terms(google.protobuf.message.Message):
     RETIRED_FIELD_NUMBER: builtins.int
     WINNER_FIELD_NUMBER: builtins.int
     TOKEN_KEYS_FIELD_NUMBER: builtins.int
+    FROM_AGENTS_FIELD_NUMBER: builtins.int
     winner: builtins.int
     """The experiment is stopped, and this arm gets all traffic."""
     @property
@@ -313,8 +348,12 @@ class Terms(google.protobuf.message.Message):
     @property
     def retired(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     @property
-    def token_keys(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
+    def token_keys(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___SigningKey]:
         """The key that signs tokens, then the others whose tokens are good."""
+
+    @property
+    def from_agents(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Arms that came only from agents' lists. An agent whose own list leaves one out does not choose it."""
 
     def __init__(
         self,
@@ -322,10 +361,30 @@ class Terms(google.protobuf.message.Message):
         definition: brigand.proto.experiment_pb2.Definition | None = ...,
         retired: collections.abc.Iterable[builtins.int] | None = ...,
         winner: builtins.int | None = ...,
-        token_keys: collections.abc.Iterable[builtins.bytes] | None = ...,
+        token_keys: collections.abc.Iterable[global___SigningKey] | None = ...,
+        from_agents: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_winner", b"_winner", "definition", b"definition", "winner", b"winner"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_winner", b"_winner", "definition", b"definition", "retired", b"retired", "token_keys", b"token_keys", "winner", b"winner"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_winner", b"_winner", "definition", b"definition", "from_agents", b"from_agents", "retired", b"retired", "token_keys", b"token_keys", "winner", b"winner"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_winner", b"_winner"]) -> typing.Literal["winner"] | None: ...
 
 global___Terms = Terms
+
+@typing.final
+class SigningKey(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SECRET_FIELD_NUMBER: builtins.int
+    RETIRED_AT_FIELD_NUMBER: builtins.int
+    secret: builtins.bytes
+    retired_at: builtins.float
+    """When it was replaced, or 0."""
+    def __init__(
+        self,
+        *,
+        secret: builtins.bytes = ...,
+        retired_at: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["retired_at", b"retired_at", "secret", b"secret"]) -> None: ...
+
+global___SigningKey = SigningKey

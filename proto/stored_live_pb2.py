@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from brigand.proto import live_pb2 as brigand_dot_proto_dot_live__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1f\x62rigand/proto/stored_live.proto\x12\nbrigand.v1\x1a\x18\x62rigand/proto/live.proto\"\xd3\x01\n\tLiveState\x12\x0f\n\x07retired\x18\x01 \x03(\r\x12\x13\n\x06winner\x18\x02 \x01(\rH\x00\x88\x01\x01\x12\x33\n\x07refused\x18\x03 \x03(\x0b\x32\".brigand.v1.LiveState.RefusedEntry\x12\r\n\x05syncs\x18\x04 \x01(\x04\x12\r\n\x05\x62ytes\x18\x05 \x01(\x04\x12\x12\n\ntoken_keys\x18\x06 \x03(\x0c\x1a.\n\x0cRefusedEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x42\t\n\x07_winner\"K\n\tLiveAgent\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12\x0c\n\x04seen\x18\x02 \x01(\x01\x12\r\n\x05label\x18\x03 \x01(\t\x12\x11\n\tdecisions\x18\x04 \x01(\x04\"5\n\x0cRewardedPage\x12\x0c\n\x04\x62its\x18\x01 \x01(\x0c\x12\x17\n\x0flatest_decision\x18\x02 \x01(\x01\"\xfb\x01\n\x0bOutboxState\x12-\n\x08register\x18\x01 \x01(\x0b\x32\x1b.brigand.v1.RegisterRequest\x12.\n\x0cregistration\x18\x02 \x01(\x0b\x32\x18.brigand.v1.Registration\x12\x12\n\nexperiment\x18\x03 \x01(\x06\x12!\n\x06\x64\x65ltas\x18\x04 \x03(\x0b\x32\x11.brigand.v1.Delta\x12\x13\n\x0blast_number\x18\x05 \x01(\x04\x12\x10\n\x08\x61ttempts\x18\x06 \x01(\x04\x12/\n\rtoken_rewards\x18\x07 \x03(\x0b\x32\x18.brigand.v1.TokenRewardsb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1f\x62rigand/proto/stored_live.proto\x12\nbrigand.v1\x1a\x18\x62rigand/proto/live.proto\"\x81\x02\n\tLiveState\x12\x0f\n\x07retired\x18\x01 \x03(\r\x12\x13\n\x06winner\x18\x02 \x01(\rH\x00\x88\x01\x01\x12\x33\n\x07refused\x18\x03 \x03(\x0b\x32\".brigand.v1.LiveState.RefusedEntry\x12\r\n\x05syncs\x18\x04 \x01(\x04\x12\r\n\x05\x62ytes\x18\x05 \x01(\x04\x12\x12\n\ntoken_keys\x18\x06 \x03(\x0c\x12\x13\n\x0b\x66rom_agents\x18\x07 \x03(\r\x12\x17\n\x0f\x66orgotten_until\x18\x08 \x01(\x01\x1a.\n\x0cRefusedEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x42\t\n\x07_winner\"K\n\tLiveAgent\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12\x0c\n\x04seen\x18\x02 \x01(\x01\x12\r\n\x05label\x18\x03 \x01(\t\x12\x11\n\tdecisions\x18\x04 \x01(\x04\"5\n\x0cRewardedPage\x12\x0c\n\x04\x62its\x18\x01 \x01(\x0c\x12\x17\n\x0flatest_decision\x18\x02 \x01(\x01\"\xad\x02\n\x0bOutboxState\x12-\n\x08register\x18\x01 \x01(\x0b\x32\x1b.brigand.v1.RegisterRequest\x12.\n\x0cregistration\x18\x02 \x01(\x0b\x32\x18.brigand.v1.Registration\x12\x12\n\nexperiment\x18\x03 \x01(\x06\x12!\n\x06\x64\x65ltas\x18\x04 \x03(\x0b\x32\x11.brigand.v1.Delta\x12\x13\n\x0blast_number\x18\x05 \x01(\x04\x12\x10\n\x08\x61ttempts\x18\x06 \x01(\x04\x12/\n\rtoken_rewards\x18\x07 \x03(\x0b\x32\x18.brigand.v1.TokenRewards\x12\x30\n\nunverified\x18\x08 \x03(\x0b\x32\x1c.brigand.v1.UnverifiedReward\"B\n\x10UnverifiedReward\x12\r\n\x05token\x18\x01 \x01(\t\x12\x10\n\x08rewarded\x18\x02 \x01(\x01\x12\r\n\x05value\x18\x03 \x01(\x01\"\xa8\x01\n\nSavedModel\x12 \n\x05terms\x18\x01 \x01(\x0b\x32\x11.brigand.v1.Terms\x12\x34\n\x07records\x18\x02 \x03(\x0b\x32#.brigand.v1.SavedModel.RecordsEntry\x12\x12\n\ngeneration\x18\x03 \x01(\x06\x1a.\n\x0cRecordsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,14 +34,22 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_LIVESTATE_REFUSEDENTRY']._loaded_options = None
   _globals['_LIVESTATE_REFUSEDENTRY']._serialized_options = b'8\001'
+  _globals['_SAVEDMODEL_RECORDSENTRY']._loaded_options = None
+  _globals['_SAVEDMODEL_RECORDSENTRY']._serialized_options = b'8\001'
   _globals['_LIVESTATE']._serialized_start=74
-  _globals['_LIVESTATE']._serialized_end=285
-  _globals['_LIVESTATE_REFUSEDENTRY']._serialized_start=228
-  _globals['_LIVESTATE_REFUSEDENTRY']._serialized_end=274
-  _globals['_LIVEAGENT']._serialized_start=287
-  _globals['_LIVEAGENT']._serialized_end=362
-  _globals['_REWARDEDPAGE']._serialized_start=364
-  _globals['_REWARDEDPAGE']._serialized_end=417
-  _globals['_OUTBOXSTATE']._serialized_start=420
-  _globals['_OUTBOXSTATE']._serialized_end=671
+  _globals['_LIVESTATE']._serialized_end=331
+  _globals['_LIVESTATE_REFUSEDENTRY']._serialized_start=274
+  _globals['_LIVESTATE_REFUSEDENTRY']._serialized_end=320
+  _globals['_LIVEAGENT']._serialized_start=333
+  _globals['_LIVEAGENT']._serialized_end=408
+  _globals['_REWARDEDPAGE']._serialized_start=410
+  _globals['_REWARDEDPAGE']._serialized_end=463
+  _globals['_OUTBOXSTATE']._serialized_start=466
+  _globals['_OUTBOXSTATE']._serialized_end=767
+  _globals['_UNVERIFIEDREWARD']._serialized_start=769
+  _globals['_UNVERIFIEDREWARD']._serialized_end=835
+  _globals['_SAVEDMODEL']._serialized_start=838
+  _globals['_SAVEDMODEL']._serialized_end=1006
+  _globals['_SAVEDMODEL_RECORDSENTRY']._serialized_start=960
+  _globals['_SAVEDMODEL_RECORDSENTRY']._serialized_end=1006
 # @@protoc_insertion_point(module_scope)

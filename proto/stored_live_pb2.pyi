@@ -41,9 +41,13 @@ class LiveState(google.protobuf.message.Message):
     SYNCS_FIELD_NUMBER: builtins.int
     BYTES_FIELD_NUMBER: builtins.int
     TOKEN_KEYS_FIELD_NUMBER: builtins.int
+    FROM_AGENTS_FIELD_NUMBER: builtins.int
+    FORGOTTEN_UNTIL_FIELD_NUMBER: builtins.int
     winner: builtins.int
     syncs: builtins.int
     bytes: builtins.int
+    forgotten_until: builtins.float
+    """The latest decision in any page that has been forgotten."""
     @property
     def retired(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     @property
@@ -51,6 +55,10 @@ class LiveState(google.protobuf.message.Message):
     @property
     def token_keys(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
         """The latest RegisterRequest.token_key."""
+
+    @property
+    def from_agents(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """As in Terms."""
 
     def __init__(
         self,
@@ -61,9 +69,11 @@ class LiveState(google.protobuf.message.Message):
         syncs: builtins.int = ...,
         bytes: builtins.int = ...,
         token_keys: collections.abc.Iterable[builtins.bytes] | None = ...,
+        from_agents: collections.abc.Iterable[builtins.int] | None = ...,
+        forgotten_until: builtins.float = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_winner", b"_winner", "winner", b"winner"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_winner", b"_winner", "bytes", b"bytes", "refused", b"refused", "retired", b"retired", "syncs", b"syncs", "token_keys", b"token_keys", "winner", b"winner"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_winner", b"_winner", "bytes", b"bytes", "forgotten_until", b"forgotten_until", "from_agents", b"from_agents", "refused", b"refused", "retired", b"retired", "syncs", b"syncs", "token_keys", b"token_keys", "winner", b"winner"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_winner", b"_winner"]) -> typing.Literal["winner"] | None: ...
 
 global___LiveState = LiveState
@@ -125,6 +135,7 @@ class OutboxState(google.protobuf.message.Message):
     LAST_NUMBER_FIELD_NUMBER: builtins.int
     ATTEMPTS_FIELD_NUMBER: builtins.int
     TOKEN_REWARDS_FIELD_NUMBER: builtins.int
+    UNVERIFIED_FIELD_NUMBER: builtins.int
     experiment: builtins.int
     """Definition.uid of the experiment that the deltas are about, or 0 if the server has not said."""
     last_number: builtins.int
@@ -138,6 +149,8 @@ class OutboxState(google.protobuf.message.Message):
     def deltas(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[brigand.proto.live_pb2.Delta]: ...
     @property
     def token_rewards(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[brigand.proto.live_pb2.TokenRewards]: ...
+    @property
+    def unverified(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___UnverifiedReward]: ...
     def __init__(
         self,
         *,
@@ -148,8 +161,77 @@ class OutboxState(google.protobuf.message.Message):
         last_number: builtins.int = ...,
         attempts: builtins.int = ...,
         token_rewards: collections.abc.Iterable[brigand.proto.live_pb2.TokenRewards] | None = ...,
+        unverified: collections.abc.Iterable[global___UnverifiedReward] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["register", b"register", "registration", b"registration"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["attempts", b"attempts", "deltas", b"deltas", "experiment", b"experiment", "last_number", b"last_number", "register", b"register", "registration", b"registration", "token_rewards", b"token_rewards"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["attempts", b"attempts", "deltas", b"deltas", "experiment", b"experiment", "last_number", b"last_number", "register", b"register", "registration", b"registration", "token_rewards", b"token_rewards", "unverified", b"unverified"]) -> None: ...
 
 global___OutboxState = OutboxState
+
+@typing.final
+class UnverifiedReward(google.protobuf.message.Message):
+    """A reward whose token may be signed with a key that the agent has not heard of yet."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TOKEN_FIELD_NUMBER: builtins.int
+    REWARDED_FIELD_NUMBER: builtins.int
+    VALUE_FIELD_NUMBER: builtins.int
+    token: builtins.str
+    rewarded: builtins.float
+    value: builtins.float
+    def __init__(
+        self,
+        *,
+        token: builtins.str = ...,
+        rewarded: builtins.float = ...,
+        value: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["rewarded", b"rewarded", "token", b"token", "value", b"value"]) -> None: ...
+
+global___UnverifiedReward = UnverifiedReward
+
+@typing.final
+class SavedModel(google.protobuf.message.Message):
+    """The model of an Agent that has no server."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class RecordsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.bytes
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.bytes = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    TERMS_FIELD_NUMBER: builtins.int
+    RECORDS_FIELD_NUMBER: builtins.int
+    GENERATION_FIELD_NUMBER: builtins.int
+    generation: builtins.int
+    """Random, and new at each save."""
+    @property
+    def terms(self) -> brigand.proto.live_pb2.Terms: ...
+    @property
+    def records(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.bytes]:
+        """LiveModel's, and the deduplicator's."""
+
+    def __init__(
+        self,
+        *,
+        terms: brigand.proto.live_pb2.Terms | None = ...,
+        records: collections.abc.Mapping[builtins.str, builtins.bytes] | None = ...,
+        generation: builtins.int = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["terms", b"terms"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["generation", b"generation", "records", b"records", "terms", b"terms"]) -> None: ...
+
+global___SavedModel = SavedModel

@@ -2,11 +2,13 @@
 
 import asyncio
 import copy
+import enum
 import math
 import pickle
 import random
 import re
 import threading
+import time
 from collections import Counter
 from decimal import Decimal
 
@@ -91,7 +93,7 @@ def test_ever_new_among_lists_keep_it_learning_in_bounded_memory():
         agent.reward(decision, rng.random() < (0.9 if decision.arm == "arm-0" else 0.3))
         chosen.append(decision.arm)
     assert chosen[2000:].count("arm-0") > 900
-    assert len(agent._core.pool.by_key) <= 1024
+    assert len(agent._core.pool.singles) <= 4096
 
 
 def test_min_share_is_kept():
@@ -197,9 +199,15 @@ def test_threads_and_tasks_rewarding_the_same_decisions_count_each_once():
     ("options", "message"),
     [
         ({"arms": []}, "1 to"),
-        ({"arms": None}, "1 to"),
+        ({"arms": None}, "needs arms"),
         ({"arms": "abc"}, "list of names"),
-        ({"arms": [1, 2]}, "list of names"),
+        ({"arms": 5}, "list of names"),
+        ({"arms": [None, 2]}, "a string, a number or an Enum"),
+        ({"arms": [1, 1.0]}, "list each once"),
+        ({"arms": ["caf\u00e9", "cafe\u0301"]}, "Unicode form"),
+        ({"arms": ["a"], "clock": 5}, "returns seconds"),
+        ({"arms": ["a"], "clock": time.time, "server": "agent.url"}, "no server"),
+        ({"arms": ["a"], "state": __file__}, "must be a folder"),
         ({"arms": ["a", "a"]}, "listed 2 times"),
         ({"arms": ["a"], "goal": "most"}, "maximize"),
         ({"arms": ["a", "b"], "min_share": 0.6}, "min_share"),
@@ -220,3 +228,120 @@ def test_any_kind_of_number_is_a_reward_and_prints_nothing(reward):
         agent.reward(handle, reward)
         agent.reward(handle, reward)
     assert agent.status().refused == {"duplicate": 2}
+
+
+class Route(enum.Enum):
+    FAST, CHEAP = "a", "b"
+
+
+class Colour(enum.StrEnum):
+    RED, BLUE = "red", "blue"
+
+
+@pytest.mark.parametrize("arms", [[1, 2], [0.5, 0], list(np.arange(2)), Route, Colour, [False, True]], ids=repr)
+def test_arms_come_back_as_they_were_given(arms):
+    agent, (worse, better) = Agent("x", arms, seed=1), arms
+    chosen = play(agent, 500, {worse: 0.1, better: 0.9})
+    assert {type(arm) for arm in chosen} == {type(worse), type(better)}
+    assert chosen.count(better) > 400
+    assert agent.choose([worse]).arm is worse
+    assert agent.choose(previous=agent.choose([better]).token).arm is better
+    assert agent.status().arms == [worse, better]
+
+
+def test_among_matches_a_name_in_another_unicode_form():
+    assert Agent("x", ["caf\u00e9", "tea"]).choose(["cafe\u0301"]).arm == "caf\u00e9"
+
+
+def test_a_table_gives_its_rows_as_arms():
+    agent = Agent("x", [{"arm": "a", "successes": 10, "trials": 1000}, {"arm": "b", "successes": 300, "trials": 1000}])
+    assert agent.status().arms == ["a", "b"]
+
+
+@pytest.mark.parametrize("arms", [["a", "b"], [7, 8], Route])
+def test_rewarding_an_arm_is_named_as_a_mistake(arms, caplog):
+    agent = Agent("x", arms)
+    agent.reward("forged", 1)
+    assert agent.status().problem is None
+    for _ in range(2):
+        agent.reward(agent.choose().arm, 1)
+    assert "give it the decision" in agent.status().problem
+    assert caplog.text.count("give it the decision") == 1
+
+
+def test_a_returning_visitor_gets_the_same_decision_while_its_window_is_open():
+    now = [0.0]
+    agent = Agent("x", RATES, reward_window=60, clock=lambda: now[0])
+    first = agent.choose()
+    now[0] = 59
+    for previous in (first, first.token, first.token.encode()):
+        again = agent.choose(previous=previous)
+        assert (again.arm, again.probability, again.token) == (first.arm, first.probability, first.token)
+        agent.reward(again, 1)
+    assert agent.status().refused == {"duplicate": 2}
+    others = [arm for arm in RATES if arm != first.arm]
+    assert agent.choose(others, previous=first.token).arm in others
+    for junk in ("", "forged", first.token[:-1], 7, Agent("x", RATES).choose().token):
+        assert agent.choose(previous=junk).token != first.token
+    now[0] = 61
+    assert agent.choose(previous=first.token).token != first.token
+    agent.status()
+    assert agent._core.model.decisions.sum() == 1 + 1 + 5 + 1
+
+
+def test_a_log_has_each_decision_and_reward_under_one_id():
+    records = []
+    with Agent("x", [1, 2, 3], log=records.append, clock=lambda: 5.0) as agent:
+        decisions = [agent.choose(), agent.choose([2, 3, 9])]
+        agent.choose(previous=decisions[1].token)
+        for handle, value in ((decisions[1].token, 0.25), (decisions[0], 0.5), (decisions[0], 1)):
+            agent.reward(handle, value)
+    first, second, *rewards = records
+    assert [(record["arm"], record["probability"]) for record in (first, second)] == [
+        (str(decision.arm), decision.probability) for decision in decisions
+    ]
+    assert (first["eligible"], second["eligible"], first["time"]) == (("1", "2", "3"), ("2", "3"), 5)
+    assert [(record["id"], record["reward"]) for record in rewards] == [(second["id"], 0.25), (first["id"], 0.5)]
+
+
+def test_threads_lose_no_decision_and_no_reward():
+    agent = Agent("x", RATES)
+    threads = [threading.Thread(target=play, args=(agent, 25_000, RATES, seed)) for seed in range(4)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    agent.status()
+    assert (agent._core.model.decisions.sum(), agent._core.model.pulls) == (100_000, 100_000)
+
+
+def test_a_model_is_saved_and_reloaded_with_its_tokens(tmp_path):
+    with Agent("x", RATES, state=tmp_path / "state", seed=1, reward_range=(0, 2)) as agent:
+        chosen = Counter(play(agent, 2000, {"a": 0.1, "b": 0.9, "c": 0.1}))
+        used, open_token = agent.choose(["a"]).token, agent.choose(["a"]).token
+        agent.reward(used, 0)
+    assert {path.stat().st_mode & 0o077 for path in [tmp_path / "state", *(tmp_path / "state").rglob("*")]} == {0}
+    with Agent("x", state=tmp_path / "state") as agent:
+        assert [agent.choose().arm for _ in range(100)].count("b") > 85
+        assert [agent.redeem(token, 2) for token in (used, open_token)] == ["duplicate", None]
+    with Agent("x", ["new", "b"], state=tmp_path / "state") as agent:
+        assert agent.status().arms == ["b", "new"]
+        assert agent._core.model.totals.pulls.tolist() == [chosen["a"] + 2, chosen["b"], chosen["c"], 0]
+    with pytest.raises(brigand.ConflictError, match="goal"):
+        Agent("x", RATES, state=tmp_path / "state", goal="minimize")
+    (saved,) = tmp_path.glob("state/*/model")
+    saved.write_bytes(saved.read_bytes()[:-1])
+    with pytest.raises(brigand.InputError, match="damaged"):
+        Agent("x", RATES, state=tmp_path / "state")
+
+
+def test_agents_that_share_a_folder_and_have_no_server_add_up(tmp_path):
+    agents = [Agent("x", arms, state=tmp_path) for arms in (["a", "b"], ["c", "b"], ["a"])]
+    chosen = Counter()
+    for agent in agents * 2:
+        chosen.update(play(agent, 50))
+        agent.flush()
+    agents[0].reward(agents[2].choose().token, 1)
+    del agent, agents
+    model = Agent("x", state=tmp_path)._core.model
+    assert dict(zip(model.definition.arms, model.totals.pulls, strict=True)) == chosen + Counter("a")

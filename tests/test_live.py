@@ -1,12 +1,18 @@
 """`brigand.Agent` with a real server."""
 
+import base64
+import gc
+import hashlib
 import json
 import math
 import random
+import struct
 import subprocess
 import sys
 import textwrap
+import threading
 import time
+import weakref
 from collections import Counter
 from pathlib import Path
 
@@ -15,6 +21,8 @@ from conftest import cli, cli_json, eventually
 
 import brigand
 from brigand import Agent
+from brigand.common.rpc.urls import resolve, token_key
+from brigand.server.identity import replace_secrets
 
 ARMS = ["a", "b", "c"]
 
@@ -60,7 +68,7 @@ def test_agents_learn_as_one(server):
 def test_the_servers_arms_and_terms_rule(server):
     server.admin.create("x", arms=ARMS, algorithm="pooled", reward="gaussian", goal="minimize")
     with Agent("x", ["c", "z"], server.url) as agent:
-        assert agent.status().arms == ARMS
+        assert agent.status().arms == [*ARMS, "z"]
         agent.reward(agent.choose(), 250.5)
     assert sum(server.admin.status("x").rewards.values()) == 250.5
     for conflict in ({"reward": "bounded"}, {"goal": "maximize"}, {"reward_window": 60}):
@@ -77,10 +85,8 @@ def test_the_servers_arms_and_terms_rule(server):
 def test_it_learns_while_the_server_is_down_and_catches_up(server):
     server.admin.create("x", arms=["c", "b", "a"], algorithm="pooled")
     server.kill()
-    with Agent("x", [*ARMS, "unknown"], server.url) as agent:
-        misplaced = agent.choose(["unknown"])
-        agent.reward(misplaced, 0)
-        chosen = play(agent, 2999) + Counter([misplaced.arm])
+    with Agent("x", [*ARMS, "new"], server.url) as agent:
+        chosen = play(agent, 3000)
         clicked = agent.choose(["a"])
         token = clicked.token
         assert chosen["b"] > 2900
@@ -90,7 +96,7 @@ def test_it_learns_while_the_server_is_down_and_catches_up(server):
         assert (status.connected, status.stale_s, status.unsent) == (False, math.inf, 3000)
         server.start()
         agent.flush()
-        assert agent.status().refused == {"dropped": chosen.pop("unknown")}
+        assert agent.status().refused == {}
     with Agent("x", server=server.url) as other:
         other.reward(token, 1)
     assert pulls(server) == chosen + Counter("a")
@@ -162,6 +168,11 @@ def test_live_control_reaches_a_connected_agent(server, monkeypatch):
         assert {(decision.arm, decision.probability) for decision in (agent.choose() for _ in range(99))} == {("a", 1)}
         assert agent.choose(["c", "d"]).arm == "d"
         assert cli_json("status", "x", "--wait")[0].winner == "a"
+        assert agent.choose(previous=agent.choose(["c"]).token).arm == "a"
+
+        cli("resume", "x")
+        eventually(lambda: agent.status().winner is None)
+        assert (agent.result().state, agent.choose().probability < 1) == ("running", True)
 
         cli("delete", "x")
         eventually(lambda: "no experiment" in (agent.status().problem or ""))
@@ -170,7 +181,7 @@ def test_live_control_reaches_a_connected_agent(server, monkeypatch):
 
         server.admin.create("x", arms=["new"], algorithm="pooled")
         eventually(lambda: agent.choose().arm == "new")
-    assert server.admin.status("x").pulls == {"new": 0}
+    assert server.admin.status("x").pulls == {"new": 0, "a": 0, "b": 0, "c": 0}
 
 
 def test_forked_workers_with_threads_make_a_million_decisions_and_the_totals_are_exact(server):
@@ -260,7 +271,7 @@ def test_closing_says_what_could_not_be_sent(server):
     agent = Agent("x", ARMS, server.url)
     server.kill()
     play(agent, 5)
-    with pytest.warns(UserWarning, match="5 rewards were not sent"):
+    with pytest.warns(UserWarning, match="5 rewards were not sent.*they are kept"):
         agent.close(timeout=0.1)
     with pytest.raises(brigand.BrigandError, match="closed"):
         agent.choose()
@@ -338,3 +349,93 @@ def test_status_points_out_decisions_and_arms_without_rewards(server):
     silence, untried = server.admin.status("x").notes
     assert "Only 50 of 1,000 decisions have a reward" in silence
     assert "Arms with no reward yet" in untried
+
+
+def test_old_and_new_lists_of_arms_run_side_by_side(server):
+    def served(agent):
+        agent.flush()
+        return {agent.choose().arm for _ in range(200)}
+
+    with Agent("x", ["old", "b"], server.url) as old, Agent("x", ["new", "b"], server.url) as new:
+        assert (served(old), served(new)) == ({"old", "b"}, {"new", "b"})
+        server.admin.change_arms("x", add=["d", "new"], retire=["b"])
+        assert (served(old), served(new)) == ({"old", "new", "d"}, {"new", "d"})
+        server.kill()
+        server.start()
+    with Agent("x", ["b"], server.url) as later, Agent("x", server=server.url) as listless:
+        assert (served(later), served(listless)) == ({"new", "d"}, {"old", "new", "d"})
+        server.admin.change_arms("x", retire=["new", "d"])
+        later.flush()
+        with pytest.raises(brigand.ConflictError, match="retired"):
+            later.choose()
+
+
+def test_names_in_two_unicode_forms_are_one_arm_on_the_server(server):
+    composed, decomposed = "caf\u00e9", "cafe\u0301"
+    with Agent("x", [decomposed, 2], server.url), Agent("x", [composed, 2], server.url) as agent:
+        decision = agent.choose([composed])
+        assert decision.arm == composed
+        agent.reward(decision.token, 1)
+        assert agent.result().pulls == {decomposed: 1, "2": 0}
+        server.admin.change_arms("x", retire=[composed])
+        agent.flush()
+        assert agent.status().arms == [2]
+
+
+def test_many_agents_share_a_thread_and_one_that_is_dropped_flushes_and_frees_it(server):
+    def threads():
+        return [thread for thread in threading.enumerate() if thread.name.startswith("brigand")]
+
+    eventually(lambda: not threads())
+    agents = [Agent(f"x{number}", ARMS, server.url) for number in range(20)]
+    assert len(threads()) == 1
+    for agent in agents:
+        play(agent, 3)
+    core = weakref.ref(agent._core)
+    del agent, agents
+    eventually(lambda: not threads())
+    assert [entry.pulls for entry in server.admin.experiments()] == [3] * 20
+    gc.collect()
+    assert core() is None
+
+
+def test_tokens_outlive_rotations_even_for_an_agent_that_starts_in_an_outage(server):
+    with Agent("x", ARMS, server.agent_file) as agent, Agent("brief", ARMS, server.url, reward_window=0.5) as brief:
+        tokens = [agent.choose().token for _ in range(3)]
+        brief_key = brief._core.key_ring.keys
+    server.kill()
+    for _ in range(6):
+        replace_secrets(server.data)
+    forged = tokens[0][:-1] + ("0" if tokens[0][-1] != "0" else "1")
+    with pytest.warns(UserWarning, match="kept"):  # noqa: PT031
+        closed = Agent("x", ARMS, server.agent_file)
+        closed.reward(tokens[0], 1)
+        closed.close(0)
+    with Agent("x", ARMS, server.agent_file) as agent:
+        for token in (tokens[1], forged):
+            agent.reward(token, 1)
+        assert (agent.status().refused, agent.status().unsent) == ({}, 2)
+        server.start()
+        agent.flush()
+        agent.reward(tokens[2], 1)
+        assert agent.redeem(forged, 1) == "invalid"
+        assert agent.status().refused == {"invalid": 2}
+    assert (pulls(server).total(), server.admin.status("x").refused) == (3, {"invalid": 2})
+
+    time.sleep(0.5)
+    with Agent("brief", server=server.url) as brief:
+        ring = brief._core.key_ring
+        good, ring.keys = ring.keys, brief_key
+        outdated, ring.keys = brief.choose().token, good
+        assert brief.redeem(outdated, 1) == "invalid"
+
+
+def test_a_token_of_format_1_counts_once(server):
+    with Agent("x", ARMS, server.url) as agent:
+        key, arm = token_key(resolve(server.url).secret), hashlib.blake2b(b"b", digest_size=8).digest()
+        packed = struct.pack("<B?QQQ8sd", 1, False, 0, 77, 0, arm, time.time()) + b"x"
+        body = base64.urlsafe_b64encode(packed).rstrip(b"=")
+        token = body.decode() + hashlib.blake2s(body, key=key, digest_size=12).hexdigest()
+        assert agent.choose(previous=token).token == token
+        assert [agent.redeem(token, 1) for _ in range(2)] == [None, "duplicate"]
+    assert +pulls(server) == {"b": 1}

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from brigand import Agent
-from brigand.agent.live.sync import SyncState
+from brigand.agent.live.sync.state import SyncState
 from brigand.common.live.observations import Observations, Rewards
 from brigand.common.live.tokens import FORMAT, REWARD_FIELDS
 from brigand.common.rpc.live_methods import SYNC
@@ -23,7 +23,7 @@ class Script:
     def __init__(self, server, arms=("a", "b"), **options):
         self.server, self.agent = server, Agent("x", arms, **options)
         self.core = self.agent._core
-        self.core.has_server = True
+        self.core.has_server = self.core.shares = True
         seed = Definition(name="x", arms=arms, settings=self.core.model.definition.settings)
         self.sync = SyncState(self.core, RegisterRequest(seed=seed, create=True))
         self.exchange()
@@ -89,7 +89,7 @@ def test_rewards_that_are_not_yet_sent_outlast_a_view(server, by_token):
     with Agent("x", server=server.url) as other:
         other.choose()
     answer = script.send()
-    assert answer.view.model
+    assert answer.view.WhichOneof("news")
     for _ in range(300):
         decision = script.agent.choose()
         if decision.arm == "b":

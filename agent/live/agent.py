@@ -1,39 +1,54 @@
-"""`brigand.Agent`: decisions for live traffic. It gives the core a clock and a link, and survives forks."""
+"""`brigand.Agent`: decisions for live traffic. Its hot paths take no lock and make no call; the rest is the core's."""
 
+import functools
+import logging
 import math
 import os
-import secrets
-import socket
+import sys
 import warnings
-from collections.abc import Iterable
-from contextlib import suppress
+import weakref
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from time import monotonic, time
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, cast
 
-import numpy as np
-
-from brigand.agent.live import forks
-from brigand.agent.live.batches import NONE_LEFT
-from brigand.agent.live.core import AgentCore
+from brigand.agent.live.batches import DRAW_FIELDS, NONE_LEFT, PresampledDecision
+from brigand.agent.live.core import Among
 from brigand.agent.live.decision import Decision
-from brigand.agent.live.sync_thread import Link
-from brigand.common.errors import BrigandError, InputError, UnavailableError
-from brigand.common.results import ONLY_SUCCESSES
-from brigand.common.rpc.urls import ServerUrl, resolve, token_key
-from brigand.common.spec.definition import check, check_name
-from brigand.common.spec.options import ExperimentOptions
-from brigand.common.spec.settings import complete_settings, given_settings
-from brigand.common.spec.validation import validated
+from brigand.agent.live.process import UNFORKED
+from brigand.agent.live.session import Session
+from brigand.agent.live.startup import Startup
+from brigand.agent.live.sync.closing import CLOSING_S
+from brigand.common.errors import BrigandError, InputError
+from brigand.common.live.tokens import HEADER, experiment_of
+from brigand.common.results import ONLY_SUCCESSES, Result
+from brigand.common.rpc.urls import ServerUrl
 from brigand.common.stats.reward_models import Gaussian
-from brigand.proto.experiment_pb2 import Definition
-from brigand.proto.live_pb2 import RegisterRequest, Terms
+
+if TYPE_CHECKING:
+    from brigand.agent.live.decision_log import LogTarget
+
+logger = logging.getLogger(__name__)
 
 FIRST_CONTACT_S = 1.0
-CLOSING_FLUSH_S = 5.0
 # Rewards by token are sent early each time that so many more are waiting.
 TOKEN_REWARDS_PER_SYNC = 10_000
 _ANY_NUMBER = Gaussian(minimize=False)
+
+HotPath = TypeVar("HotPath", bound=Callable[..., Any])
+
+
+def _hot_path(method: HotPath) -> HotPath:
+    """It counts on the GIL to make each step atomic, so where there is none it takes the lock."""
+    if getattr(sys, "_is_gil_enabled", lambda: True)():
+        return method
+
+    @functools.wraps(method)
+    def locked(self: "Agent", *arguments: Any, **options: Any) -> Any:
+        with self._core.lock:
+            return method(self, *arguments, **options)
+
+    return cast(HotPath, locked)
 
 
 @dataclass(frozen=True)
@@ -43,24 +58,28 @@ class AgentStatus:
     stale_s: float
     # Rewards that are not yet on the server's disk.
     unsent: int
-    arms: list[str]
-    winner: str | None
+    arms: list[Any]
+    winner: Any
     # Rewards that changed nothing, by reason: duplicate, expired, invalid or dropped.
     refused: dict[str, int]
+    # What is wrong, in words; and the error, if it is that syncing fails.
     problem: str | None
+    error: BrigandError | None
+    # Records that the decision log has had to drop.
+    log_dropped: int
 
 
 class Agent:
     """Chooses among arms by Thompson sampling, and learns together with every other Agent of the same name.
 
     `choose` and `reward` never wait for the network, and are safe from any thread and across forks. `arms` and the
-    options create the experiment if the server has none of that name; after that, the server's arms rule.
+    options create the experiment if the server has none of that name; after that, new arms are added to it.
     """
 
     def __init__(
         self,
         name: str,
-        arms: Iterable[str] | None = None,
+        arms: Iterable[Any] | os.PathLike[str] | None = None,
         server: ServerUrl | None = None,
         *,
         reward: Literal["bounded", "gaussian"] | None = None,
@@ -68,139 +87,181 @@ class Agent:
         goal: Literal["maximize", "minimize"] | None = None,
         reward_window: float | None = None,
         min_share: float | None = None,
+        control: Any = None,
         family: str | None = None,
         seed: int | None = None,
+        state: str | os.PathLike[str] | None = None,
+        log: "LogTarget | None" = None,
+        clock: Callable[[], float] | None = None,
     ) -> None:
-        check_name(name)
-        said = {"reward": reward, "reward_range": reward_range, "goal": goal, "reward_window": reward_window}
-        options = validated(
-            ExperimentOptions, said | {"min_share": min_share, "family": family, "seed": seed, "live": True}
-        )
-        definition = Definition(name=name, arms=_names(arms), settings=complete_settings(options, real=True))
-        if arms is not None or server is None:
-            check(definition)
-        self._server, seed_definition = server, Definition(name=name, arms=definition.arms)
-        seed_definition.settings.CopyFrom(given_settings(options))
-        # Without a join URL it signs with a key of its own, which it gives to the server if one comes.
-        key = own_key = secrets.token_bytes(24)
-        if server is not None:
-            with suppress(UnavailableError):
-                key, own_key = token_key(resolve(server).secret), b""
-        self._register = RegisterRequest(seed=seed_definition, token_key=own_key, create=bool(definition.arms))
-        # Agents that share a server must not share a stream, whatever their seeds; one that is alone may repeat itself.
-        rng = np.random.default_rng(seed if server is None else None)
-        self._core = AgentCore(Terms(definition=definition, token_keys=[key]), rng, has_server=server is not None)
-        self._link: Link | None = None
-        self._closed = self._warned = False
-        forks.watch(self)
-        if link := self._linked():
-            try:
-                link.first_contact(FIRST_CONTACT_S if definition.arms else CLOSING_FLUSH_S)
-            except BrigandError:
-                self._closed = True
-                link.close()
-                raise
+        said: dict[str, Any] = {
+            "reward": reward,
+            "reward_range": reward_range,
+            "goal": goal,
+            "reward_window": reward_window,
+        }
+        said |= {"min_share": min_share, "control": control, "family": family, "seed": seed}
+        startup, self._clock = Startup(name, arms, said, state), time if clock is None else _checked(clock, server)
+        self._session: Session = startup.alone(self._clock, log) if server is None else startup.with_server(server, log)
+        self._core, self._log = self._session.core, self._session.log
+        self._warned, self._mistake = False, ""
+        weakref.finalize(self, self._session.abandon).atexit = False
+        self._session.open(CLOSING_S if arms is None else FIRST_CONTACT_S)
 
-    def choose(self, among: Iterable[str] | None = None) -> Decision:
-        """Pick an arm, from those in `among` if given. Names there that are retired or unknown are passed over."""
+    @_hot_path
+    def choose(
+        self,
+        among: Iterable[Any] | None = None,
+        context: Mapping[str, Any] | None = None,
+        previous: Decision | str | None = None,
+    ) -> Decision:
+        """Pick an arm, from those in `among` if given, for a visitor with this context.
+
+        Arms in `among` that are retired or unknown are passed over. With the token of a `previous` decision, that
+        decision is given again, for as long as it can be rewarded and its arm could be chosen.
+        """
         decision, core = Decision(), self._core
-        now = decision._decided = time() + core.clock_offset
-        decision._issuer = decision._unrewarded = core.issuer
-        if among is None:
-            key, drawn = None, next(core.pool.plain, None) if now < core.expires else None
+        now = decision._decided = self._clock() + core.clock_offset
+        key: Hashable
+        listed: Among = None
+        if among is None and context is None and previous is None:
+            key, drawn = None, next(core.pool.plain, None) if now < core.expires and UNFORKED[0] else None
         else:
-            key = tuple(among)
-            drawn = next(core.pool.by_key.get(key, NONE_LEFT), None) if now < core.expires else None
-        while drawn is None:
-            if isinstance(among, str):
-                raise InputError(f"among must be a list of names, not the one string {among!r:.80}")
-            self._refill(key, now)
-            drawn = next(core.pool.plain if key is None else core.pool.by_key.get(key, NONE_LEFT), None)
-        decision.arm, decision.probability, decision._draw = drawn
+            if among is not None:
+                if isinstance(among, str):
+                    raise InputError(f"among must be a list of arms, not the one string {among!r:.80}")
+                listed = tuple(among)
+            if previous and (earlier := self._recall(previous, listed, now)):
+                return earlier
+            try:
+                key = listed if context is None else (listed, *context.items())
+                ready = core.pool.plain if key is None else core.pool.by_key.get(key, NONE_LEFT)
+            except (AttributeError, TypeError):
+                key, ready = object(), NONE_LEFT  # The model will say what is wrong with them.
+            drawn = next(ready, None) if now < core.expires and UNFORKED[0] else None
+        decision.arm, decision.probability, decision._draw = drawn or self._draw(key, listed, context, now)
+        decision._issuer = decision._unrewarded = issuer = core.issuer
+        if self._log:
+            serial = decision._serial = next(issuer.serials)
+            arm = core.model.names[DRAW_FIELDS.unpack_from(decision._draw)[0]]
+            self._log.decision(issuer.id, serial, now, arm, decision.probability, core.eligible(listed), context)
         return decision
 
-    def _refill(self, among: tuple[str, ...] | None, now: float) -> None:
-        link, core = self._linked(), self._core
+    def _draw(self, key: Hashable, among: Among, context: Any, now: float) -> PresampledDecision:
+        core, session = self._core, self._session
+        if not (session.running and UNFORKED[0] and now < core.expires):
+            session.begin()
         with core.lock:
-            refreshed = core.refill(among, among, now)
-            if refreshed and not link:
-                core.only_successes = core.model.only_successes()
-        if refreshed and link:
-            link.hurry()
+            drawn = core.draw(key, among, context, now)
+            if not core.has_news:
+                return drawn
+            core.has_news = False
+            session.has_learned()
         self._warn_of_misuse()
+        return drawn
 
+    def _recall(self, previous: Decision | str, among: Among, now: float) -> Decision | None:
+        self._session.begin()
+        token = _token_of(previous)
+        with self._core.lock:
+            return self._core.recall(token, among, now)
+
+    @_hot_path
     def reward(self, decision: Decision | str, reward: float) -> None:
         """Report how a decision turned out, by the decision itself or by its token. Only the first report counts.
 
         A reward that is not a number within the range raises InputError. A token that is forged, malformed or expired
         raises nothing, since it comes from outside: it is counted in `status().refused`.
         """
-        # This is the hot path: the usual case, with no lock and no call. Whatever else it may be goes by its token.
         core = self._core
-        if type(decision) is Decision and decision._issuer is core.issuer:
+        if type(decision) is Decision and decision._issuer is core.issuer and UNFORKED[0]:
             try:
                 value = float(reward)
                 if (
                     core.low <= value <= core.high
                     and value == reward
-                    and (not core.window or time() + core.clock_offset - decision._decided <= core.window)
+                    and (not core.window or self._clock() + core.clock_offset - decision._decided <= core.window)
                 ):
                     del decision._unrewarded  # Atomic, so it succeeds once however many threads try.
                     core.pool.rewards.extend((decision._draw, decision._decided, value))
+                    if self._log:
+                        self._log.reward(core.issuer.id, decision._serial, self._clock() + core.clock_offset, value)
                     return
             except (AttributeError, TypeError, ValueError, ArithmeticError):
                 pass
-        self._redeem(decision.token if isinstance(decision, Decision) else decision, reward)
+        self.redeem(decision, reward)
 
-    def _redeem(self, token: str, reward: float) -> None:
-        link, core = self._linked(), self._core
-        payload = core.key_ring.read(token)
+    def redeem(self, token: Decision | str, reward: float) -> str | None:
+        """As `reward`, but returns the reason if it is refused here: duplicate, expired, invalid or dropped."""
+        core, session = self._core, self._session
+        if not (session.running and UNFORKED[0]):
+            session.begin()
+        text = token if type(token) is str else _token_of(token)
+        now = self._clock() + core.clock_offset
+        if not (payload := core.key_ring.read(text, now)):
+            return self._redeem_unverified(text, reward, now)
         # Only the server knows another experiment's range.
-        value = (_ANY_NUMBER if payload and payload[0] != core.name else core.model.reward_model).checked(reward)
+        value = (core.model.reward_model if payload[0] == core.name else _ANY_NUMBER).checked(reward)
         with core.lock:
-            reason = core.redeem(payload, value, time() + core.clock_offset) if payload else core.refuse("invalid")
-        if link and not reason and core.token_room % TOKEN_REWARDS_PER_SYNC == 0:
-            link.hurry()
+            if reason := core.redeem(payload, value, now):
+                return reason
+        if self._log:
+            _, _, _, issuer, serial, _, _ = HEADER.unpack_from(payload[1])
+            self._log.reward(issuer, serial, now, value)
+        if not core.token_room % TOKEN_REWARDS_PER_SYNC and session.link:
+            session.link.hurry()
+        return None
+
+    def _redeem_unverified(self, token: Any, reward: float, now: float) -> str | None:
+        core, link, named = self._core, self._session.link, experiment_of(token)
+        value = (core.model.reward_model if named in (None, core.name) else _ANY_NUMBER).checked(reward)
+        if not self._mistake and core.arms.name(token):
+            self._mistake = f"reward was given the arm {token!r:.80}; give it the decision from choose, or its token"
+            logger.warning("%s: %s", core.name, self._mistake)
+        with core.lock:
+            # While the server answers, an unknown key is at most a second old, and a forgery is far likelier.
+            return core.hold(token, value, now) or ("invalid" if link and link.connected else None)
 
     def flush(self, timeout: float | None = 30.0) -> None:
-        """Return once all that was reported so far is on the server's disk. On FlushTimeoutError the data is kept."""
-        if link := self._linked():
-            link.flush(timeout)
+        """Return once all that was reported so far is on the server's disk or, with no server, in `state`.
+
+        On FlushTimeoutError the data is kept.
+        """
+        self._session.begin()
+        self._session.flush(timeout)
         self._warn_of_misuse()
 
+    def result(self) -> Result:
+        """What `brigand status --json` gives. With a server it flushes, and then asks the server."""
+        return self._session.result()
+
     def status(self) -> AgentStatus:
-        link, core, model = self._link if self._closed else self._linked(), self._core, self._core.model
+        core, session = self._core, self._session
+        if not session.closed:
+            session.begin()
         with core.lock:
-            core.collect(time() + core.clock_offset)
-            if not link:
+            core.collect(self._clock() + core.clock_offset)
+            link, model, refused = session.link, core.model, core.refused.copy()
+            connected, error = bool(link and link.connected and not session.closed), link.problem if link else None
+            if link:
+                refused["invalid"] += link.sync.unverified_rewards() * connected
+            else:
                 core.only_successes = model.only_successes()
-            heard_at, problem = link and link.heard_at, link and link.problem
             return AgentStatus(
-                connected=bool(heard_at and not problem and not self._closed),
-                stale_s=monotonic() - heard_at if heard_at else math.inf,
-                unsent=link.sync.unsent_rewards() if link else 0,
-                arms=model.arms,
-                winner=None if model.winner is None else model.definition.arms[model.winner],
-                refused=dict(core.refused),
-                problem=str(problem) if problem else ONLY_SUCCESSES if core.only_successes else None,
+                connected=connected,
+                stale_s=monotonic() - link.heard_at if link and link.heard_at else math.inf,
+                unsent=link.sync.unsent_rewards() + link.sync.unverified_rewards() * (not connected) if link else 0,
+                arms=list(map(core.arms.value, core.active)),
+                winner=None if model.winner is None else core.arms.value(model.definition.arms[model.winner]),
+                refused=dict(+refused),
+                problem=str(error or self._mistake or (ONLY_SUCCESSES if core.only_successes else "")) or None,
+                error=error,
+                log_dropped=self._log.dropped if self._log else 0,
             )
 
-    def close(self, timeout: float = CLOSING_FLUSH_S) -> None:
-        """Flush and disconnect, as also happens at a normal exit. Warns if rewards could not be sent in time."""
-        if self._closed:
-            return
-        with self._core.lock:
-            self._closed = True
-            self._core.renew_issuer()
-        if link := self._link:
-            try:
-                link.flush(timeout)
-            except BrigandError as error:
-                if unsent := self.status().unsent:
-                    warnings.warn(f"{self._core.name}: {unsent} rewards were not sent: {error}", stacklevel=2)
-            link.close()
-            self._at_exit.cancel()
-        self._core.expires = 0
+    def close(self, timeout: float = CLOSING_S) -> None:
+        """Flush and disconnect, as also happens at exit. What cannot be sent in time is saved, with a warning."""
+        self._session.close(timeout)
         self._warn_of_misuse()
 
     def __enter__(self) -> Self:
@@ -212,39 +273,21 @@ class Agent:
     def __reduce__(self) -> tuple[Any, ...]:
         raise InputError("an Agent cannot be pickled; make one in each process, or let a forked process inherit it")
 
-    def _linked(self) -> Link | None:
-        """The link, started on first use in each process."""
-        if self._closed:
-            raise InputError(f"the Agent for {self._core.name} is closed")
-        if self._link is None and self._server is not None:
-            with self._core.lock:
-                if self._link is None:
-                    self._register.label = f"{socket.gethostname()}:{os.getpid()}"
-                    self._register.create &= not self._core.issuer.uid
-                    self._link = Link(self._server, self._core, self._register)
-                    self._at_exit = forks.at_exit(self.close)
-        return self._link
-
-    def _before_fork(self) -> None:
-        self._core.lock.acquire()
-
-    def _after_fork(self, *, in_child: bool) -> None:
-        # Decisions still open are now in two processes, so their rewards must go the way of tokens.
-        self._core.issuer.forked = True
-        self._core.renew_issuer()
-        if in_child:
-            self._core.restart(np.random.default_rng())
-            self._link = None
-        self._core.lock.release()
-
     def _warn_of_misuse(self) -> None:
         if self._core.only_successes and not self._warned:
             self._warned = True
             warnings.warn(f"{self._core.name}: {ONLY_SUCCESSES}", stacklevel=3)
 
 
-def _names(arms: Iterable[str] | None) -> list[str]:
-    names = [] if arms is None else list(arms)
-    if isinstance(arms, str) or not all(isinstance(name, str) for name in names):
-        raise InputError(f"arms must be a list of names, each a string, not {arms!r:.80}")
-    return names
+def _checked(clock: Any, server: ServerUrl | None) -> Callable[[], float]:
+    if server is not None:
+        raise InputError("clock is for an Agent with no server, since one that has a server follows the server's")
+    if not (callable(clock) and hasattr(seconds := clock(), "__float__") and math.isfinite(seconds)):
+        raise InputError(f"clock must be a function that returns seconds, as time.time does, not {clock!r:.80}")
+    return cast(Callable[[], float], clock)
+
+
+def _token_of(given: object) -> Any:
+    if isinstance(given, bytes):
+        return given.decode("latin-1")
+    return given.token if isinstance(given, Decision) else given

@@ -1,6 +1,9 @@
 """Decisions drawn ahead. Between refreshes Thompson sampling has fixed probabilities, so `choose` only takes one."""
 
+import struct
+from bisect import bisect
 from collections.abc import Hashable, Iterator
+from itertools import accumulate
 from operator import length_hint
 from typing import Any
 
@@ -12,10 +15,29 @@ from brigand.common.stats.evidence import Array
 
 # How a decision was drawn: these fields, then its policy's conditions. It is all that a reward needs besides times.
 DRAW = np.dtype([("slot", "<i8"), ("arm", "<u8"), ("probability", "<f8")])
+DRAW_FIELDS = struct.Struct("<qQd")
 
 # The arm, its probability and its draw.
 PresampledDecision = tuple[Any, float, bytes]
 NONE_LEFT: Iterator[PresampledDecision] = iter(())
+
+
+class SingleDraws:
+    """Draws from a policy one at a time, which is cheaper than a batch until the policy has been used often."""
+
+    __slots__ = ("_cumulative", "policy", "taken")
+
+    def __init__(self, policy: Policy) -> None:
+        self.policy, self.taken, chances = policy, 0, policy.probabilities
+        self._cumulative = list(accumulate(chances if isinstance(chances, list) else chances.tolist()))
+
+    def draw(self, arms: Array, keys: Array, uniform: float) -> PresampledDecision:
+        """`arms` and `keys` are by slot, and `uniform` is below 1."""
+        self.taken += 1
+        slots, probabilities, conditions = self.policy
+        place = bisect(self._cumulative, uniform * self._cumulative[-1])
+        slot, probability = slots[place], float(probabilities[place])
+        return arms[slot], probability, DRAW_FIELDS.pack(slot, keys.item(slot), probability) + conditions
 
 
 class DecisionBatch:
@@ -26,7 +48,7 @@ class DecisionBatch:
         self.policy, self.size = policy, size
         counts = rng.multinomial(size, policy.probabilities)
         drawn = np.flatnonzero(counts)
-        slots, probabilities = policy.slots[drawn], policy.probabilities[drawn]
+        slots, probabilities = np.asarray(policy.slots)[drawn], np.asarray(policy.probabilities)[drawn]
         self._draws = table = np.empty(len(drawn), DRAW)
         table["slot"], table["arm"], table["probability"] = slots, keys[slots], probabilities
         draws = [draw + policy.conditions for draw in table.view(f"V{DRAW.itemsize}").tolist()]
@@ -70,6 +92,9 @@ class DecisionPool:
         self.rewards: list[Any] = []
         self.batches: dict[Hashable, DecisionBatch] = {}
         self.closed: list[DecisionBatch] = []
+        self.singles: dict[Hashable, SingleDraws] = {}
+        # The draws that were made singly.
+        self.drawn: list[bytes] = []
 
     def open(self, key: Hashable, batch: DecisionBatch) -> None:
         self.batches[key] = batch
@@ -85,11 +110,21 @@ class DecisionPool:
         self.closed.append(batch)
         return batch
 
+    def withdraw(self) -> None:
+        """Take all policies out of use."""
+        for key in list(self.batches):
+            self.close(key)
+        self.singles.clear()
+
     def collect(self, decided: float, now: float) -> Observations | None:
         """What has happened since this was last asked. The decisions are dated `decided`."""
         conditions: dict[bytes, int] = {}
         batches, self.closed = [*self.closed, *self.batches.values()], []
         parts = [taken for batch in batches if (taken := batch.newly_taken(decided, conditions))]
+        if self.drawn:
+            draws, numbers = split_rows(self.drawn, DRAW, conditions)
+            times, self.drawn = np.full(len(draws), decided), []
+            parts.append(Decisions(times, draws["slot"], draws["probability"], numbers, np.ones(len(draws), np.int64)))
         decisions = Decisions(*map(np.concatenate, zip(*parts, strict=True))) if parts else NO_DECISIONS
         rewards = NO_REWARDS
         if taken_rewards := self.rewards[:]:

@@ -1,127 +1,202 @@
 """A live agent's deciding and learning. A state machine with no socket, thread or clock; the caller holds `lock`.
 
-Invariant: each decision and reward is in exactly one of the pool, `unsent`, `token_rewards`, and what `SyncState` has
-taken from those two. With no server, it goes from the pool to the model alone.
+Invariant: each decision and reward is in exactly one of the pool, `unsent`, `token_rewards`, `unverified`, and what has
+been taken from the last three to be sent or saved.
 """
 
+import math
+import random
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Mapping
+from typing import Any
 
 import numpy as np
 
-from brigand.agent.live.batches import DecisionBatch, DecisionPool
-from brigand.agent.live.decision import Issuer
-from brigand.common.errors import UnavailableError
+from brigand.agent.live.arms import OwnArms
+from brigand.agent.live.batches import DecisionBatch, DecisionPool, PresampledDecision, SingleDraws
+from brigand.agent.live.decision import Decision, Issuer
+from brigand.common.errors import ConflictError, UnavailableError
 from brigand.common.live.deduplication import RewardDeduplicator
 from brigand.common.live.model import LiveModel
 from brigand.common.live.observations import Policy
 from brigand.common.live.tally import Tally
-from brigand.common.live.tokens import HEADER, OUTCOME, KeyRing, TokenPayload, observed
+from brigand.common.live.tokens import HEADER, OUTCOME, PROBABILITY, KeyRing, TokenPayload, experiment_of, observed
 from brigand.proto.live_pb2 import Terms
+from brigand.proto.stored_live_pb2 import UnverifiedReward
 
+# A batch costs as much as about this many single draws, so a policy gets one only once it has had as many.
+SMALLEST_BATCH = 32
 # A plain batch is large enough that fewer than one `choose` in a thousand has to draw one. Each is four times the last.
-PLAIN_BATCH, FIRST_KEYED_BATCH, LARGEST_BATCH = 2_048, 16, 32_768
-MAX_BATCHES = 1_024
+PLAIN_BATCH, LARGEST_BATCH = 2_048, 32_768
+MAX_BATCHES, MAX_POLICIES = 1_024, 4_096
 MAX_UNCOLLECTED = 100_000
-MAX_TOKEN_REWARDS = 100_000
+MAX_TOKEN_REWARDS, MAX_UNVERIFIED_CHARS = 100_000, 2**24
+
+Among = tuple[Any, ...] | None
 
 
 class AgentCore:
-    def __init__(self, terms: Terms, rng: np.random.Generator, *, has_server: bool) -> None:
-        self.name, self.has_server, self.lock = terms.definition.name, has_server, threading.RLock()
-        self.model, self.key_ring = LiveModel(terms.definition), KeyRing(terms.token_keys)
-        self.deduplicator = RewardDeduplicator(terms.definition.settings.reward_window)
+    def __init__(
+        self, terms: Terms, arms: OwnArms, rng: np.random.Generator, records: Mapping[str, bytes] = {}
+    ) -> None:
+        definition = terms.definition
+        self.name, self.arms, self.lock = definition.name, arms, threading.RLock()
+        self.model, self.key_ring = LiveModel(definition, records=records), KeyRing(self.name)
+        self.deduplicator = RewardDeduplicator(definition.settings.reward_window)
+        self.deduplicator.restore(records)
+        # Whether what it sees goes to a server; whether it goes there or to a folder; and whether it has a log.
+        self.has_server = self.shares = self.logs = False
         # The server's clock less this machine's.
         self.clock_offset = 0.0
         self.only_successes = False
         self.restart(rng)
         self.adopt(terms)
+        self.key_ring.replace(terms.token_keys, self.deduplicator.lifetime)
 
     def restart(self, rng: np.random.Generator) -> None:
         """Take up an identity of its own, as a forked child must: all that was learned, and nothing to send."""
-        self._rng, self.pool = rng, DecisionPool()
+        self._rng, self._uniform = rng, random.Random(rng.bytes(32)).random
+        self.pool = DecisionPool()
         self.renew_issuer()
-        # The pool's batches may be used until `expires`, or until `_until_review` more decisions have been taken.
+        # The pool's policies may be used until `expires`, or until `_until_review` more decisions have been taken.
         self.expires = self._reviewed_at = 0.0
         self._until_review = 0
+        # Set whenever the policies are outdated.
+        self.has_news = False
         self.refused: Counter[str] = Counter()
         self.unsent = Tally.EMPTY
         # Rewards by token travel singly, since only the server can tell which came first. By experiment, as rows.
         self.token_rewards: defaultdict[str, list[bytes]] = defaultdict(list)
-        self.token_room = MAX_TOKEN_REWARDS
-        # Those of them that the model is yet to learn from, and the sum of those that it has.
+        self.unverified: list[UnverifiedReward] = []
+        self.token_room, self.unverified_room = MAX_TOKEN_REWARDS, MAX_UNVERIFIED_CHARS
+        # The token rewards that the model is yet to learn from, and the sum of those that it has.
         self._unlearned: list[bytes] = []
         self.learned_by_token = Tally.EMPTY
 
     def renew_issuer(self) -> None:
         """From now on, the decisions that are open can be rewarded only by their tokens."""
         self.issuer = Issuer(self.name, self.model.definition.uid, self.key_ring, self.lock)
+        self.issuer.numbered = self.logs
 
     def adopt(self, terms: Terms) -> None:
         """Follow these arms and settings. All that came before must have been collected."""
-        definition = terms.definition
-        if self.issuer.uid not in (0, definition.uid):
+        definition, model, replaced = terms.definition, self.model, self.issuer.uid not in (0, terms.definition.uid)
+        self.expires = 0
+        self.pool.withdraw()
+        winner = terms.winner if terms.HasField("winner") else None
+        unusable = sorted({*terms.retired, *self.arms.left_out(terms)})
+        self._has_arms = len(unusable) < len(definition.arms)
+        model.adopt(definition, unusable if self._has_arms else terms.retired, winner)
+        self.arms.follow(model.names, definition.arms[:])
+        self.active = dict.fromkeys(model.arms if self._has_arms else ())
+        self._eligible: dict[Among, tuple[str, ...]] = {}
+        self.low, self.high = model.reward_model.low, model.reward_model.high
+        self.window, self.terms = definition.settings.reward_window, terms
+        if replaced:
             # The experiment has been deleted and created again, and what is open or unsent belongs to the old one.
             self.unsent = self.learned_by_token = Tally.EMPTY
+            self.pool = DecisionPool()
             self.renew_issuer()
-        self.issuer.uid, self.expires = definition.uid, 0
-        self.model.adopt(definition, terms.retired, terms.winner if terms.HasField("winner") else None)
-        self.low, self.high = self.model.reward_model.low, self.model.reward_model.high
-        self.window = definition.settings.reward_window
+        self.issuer.uid = definition.uid
 
-    def refill(self, key: Hashable, among: Iterable[str] | None, now: float) -> bool:
-        """Make sure that the pool has a decision under this key. True if the policies were worked out again for it."""
-        if not len(self.model.names):
-            raise UnavailableError("the server has not been reached yet, so no arms are known; give the Agent arms=")
-        pool, last = self.pool, self.pool.batches.get(key)
-        if last and last.taken < last.size and now < self.expires:
-            return False
-        if last or len(pool.batches) >= MAX_BATCHES:
-            self._close(key if last else next(iter(pool.batches)))
+    def draw(self, key: Hashable, among: Among, context: Any, now: float) -> PresampledDecision:
+        """A decision for which the pool has none ready. `key` stands for `among` and the context."""
+        pool, spent = self.pool, None
+        while batch := pool.batches.get(key):
+            if batch.taken == batch.size:
+                self._until_review -= pool.close(key).size
+                spent = batch
+            elif now >= self.expires:
+                self._review(now)
+            elif drawn := next(batch.decisions, None):
+                return drawn
         outdated = (now >= self.expires or self._until_review <= 0) and self._review(now)
-        if len(pool.closed) >= MAX_BATCHES or len(pool.rewards) >= MAX_UNCOLLECTED:
+        if len(pool.rewards) + len(pool.drawn) >= MAX_UNCOLLECTED or len(pool.closed) >= MAX_BATCHES:
             self.collect(now)
-        self._open(
-            key, last.policy if last and not outdated else self.model.policy(among), 4 * last.size if last else 0
-        )
-        return outdated
+        singles = pool.singles.get(key)
+        policy = singles.policy if singles else spent.policy if spent and not outdated else self._policy(among, context)
+        if self._until_review >= SMALLEST_BATCH and (key is None or (singles and singles.taken >= SMALLEST_BATCH)):
+            batch = self._batch(key, policy, 4 * spent.size if spent else 0)
+            drawn = next(batch.decisions)  # Before other threads can take them all.
+            pool.open(key, batch)
+            return drawn
+        if singles is None:
+            if len(pool.singles) >= MAX_POLICIES:
+                pool.singles.clear()
+            singles = pool.singles[key] = SingleDraws(policy)
+        drawn = singles.draw(self.arms.by_slot, self.model.keys, self._uniform())
+        pool.drawn.append(drawn[2])
+        self._until_review -= 1
+        return drawn
 
-    def _open(self, key: Hashable, policy: Policy, wanted: int) -> None:
-        wanted = max(wanted, PLAIN_BATCH if key is None else FIRST_KEYED_BATCH)
+    def _policy(self, among: Among, context: Any) -> Policy:
+        if not self._has_arms and not self.model.definition.arms:
+            raise UnavailableError("the server has not been reached yet, so no arms are known; give the Agent arms=")
+        if not self._has_arms:
+            raise ConflictError("all of this Agent's arms are retired; give it others, or `brigand arms add` one")
+        return self.model.policy(None if among is None else self.arms.names(among), context)
+
+    def _batch(self, key: Hashable, policy: Policy, wanted: int) -> DecisionBatch:
+        if len(self.pool.batches) >= MAX_BATCHES:
+            self._until_review -= self.pool.close(next(iter(self.pool.batches))).taken
+        wanted = max(wanted, PLAIN_BATCH if key is None else 4 * SMALLEST_BATCH)
         size = max(min(wanted, self._until_review, LARGEST_BATCH), 1)
-        self.pool.open(key, DecisionBatch(policy, self.model.names, self.model.keys, size, self._rng))
-
-    def _close(self, key: Hashable) -> None:
-        self._until_review -= self.pool.close(key).taken
+        return DecisionBatch(policy, self.arms.by_slot, self.model.keys, size, self._rng)
 
     def _review(self, now: float) -> bool:
-        """Learn all there is. If that outdates the policies, withdraw their batches and return True."""
+        """Learn all there is. If that outdates the policies, withdraw them and return True."""
         self.collect(now)
-        if outdated := self.model.refresh(now):
-            for key in list(self.pool.batches):
-                self._close(key)
+        # New terms outdate the policies whatever the model has learned, and have withdrawn them.
+        if outdated := self.model.refresh(now) or not self.expires:
+            self.pool.withdraw()
+        self.has_news |= outdated
         self.deduplicator.expire(now)
         self._reviewed_at, self._until_review = now, self.model.review_decisions
-        self.expires = now + self.model.review_s
+        self.expires = max(now + self.model.review_s, math.nextafter(now, math.inf))
         return outdated
 
-    def review_ahead(self, now: float) -> None:
-        """Review, and draw the next plain batch, so that no `choose` has to."""
-        last = self.pool.batches.get(None)
-        if self._review(now) and last:
-            self._open(None, self.model.policy(None), 2 * last.taken)
+    def review_ahead(self, now: float, last: DecisionBatch | None) -> None:
+        """Review, and draw the plain batch that follows the `last`, so that no `choose` has to."""
+        self._review(now)
+        if last and self._has_arms and None not in self.pool.batches:
+            self.pool.open(None, self._batch(None, self.model.policy(None), 2 * last.taken))
+        self.has_news = False
+
+    def eligible(self, among: Among) -> tuple[str, ...]:
+        """The names of the arms that a decision is drawn from."""
+        if (names := self._eligible.get(among)) is None:
+            if len(self._eligible) >= MAX_POLICIES:
+                self._eligible = {}
+            listed = self.active if among is None else dict.fromkeys(self.arms.names(among))
+            names = self._eligible[among] = tuple(name for name in listed if name in self.active)
+        return names
+
+    def recall(self, token: Any, among: Among, now: float) -> Decision | None:
+        """The decision of a token, if it can still be rewarded and its arm could still be chosen."""
+        payload, model = self.key_ring.read(token, now), self.model
+        if payload is None or payload[0] != self.name:
+            return None
+        _, _, uid, _, _, arm, decided = HEADER.unpack_from(payload[1])
+        slot = model.slot_of_key.get(arm)
+        if slot is None or uid not in (0, self.issuer.uid) or now - decided > self.deduplicator.lifetime:
+            return None
+        eligible = self.active if among is None else self.eligible(among)
+        winner = None if model.winner is None else model.definition.arms[model.winner]
+        if model.names[slot] not in eligible or (winner in eligible and winner != model.names[slot]):
+            return None
+        return Decision.of_token(token, self.arms.by_slot[slot], *PROBABILITY.unpack_from(payload[1], HEADER.size))
 
     def collect(self, now: float) -> None:
         """Move the decisions and rewards made so far to the model."""
         if observations := self.pool.collect(self._reviewed_at, now):
             self.model.add(tally := self.model.tally(observations), now)
-            if self.has_server:
+            if self.shares:
                 self.unsent += tally
         if self._unlearned:
             rows, self._unlearned = self._unlearned, []
             self.model.add(tally := self.model.tally(observed(rows, self.model.slot_of_key)), now)
-            if self.has_server:
+            if self.shares:
                 self.learned_by_token += tally
 
     def redeem(self, payload: TokenPayload, value: float, now: float) -> str | None:
@@ -145,6 +220,14 @@ class AgentCore:
                 return self.refuse("dropped")
             self.token_room -= 1
             self.token_rewards[experiment].append(row)
+        return None
+
+    def hold(self, token: Any, value: float, now: float) -> str | None:
+        """Keep a reward whose token no known key has signed, until the server has said which keys there are."""
+        if not (self.has_server and experiment_of(token) and len(token) <= self.unverified_room):
+            return self.refuse("invalid")
+        self.unverified_room -= len(token)
+        self.unverified.append(UnverifiedReward(token=token, rewarded=now, value=value))
         return None
 
     def refuse(self, reason: str) -> str:

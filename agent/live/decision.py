@@ -13,13 +13,13 @@ class Issuer:
 
     def __init__(self, experiment: str, uid: int, key_ring: KeyRing, lock: threading.RLock) -> None:
         self._experiment, self.uid, self._key_ring, self.lock = experiment.encode(), uid, key_ring, lock
-        self._id, self._serials = secrets.randbits(64), itertools.count()
-        # Whether its decisions may be in several processes.
-        self.forked = False
+        self.id, self.serials = secrets.randbits(64), itertools.count()
+        # Whether its decisions get serials as they are made, for a log; and whether they may be in several processes.
+        self.numbered = self.forked = False
 
     def token(self, decision: "Decision", spent: bool) -> str:
-        issuer, serial, draw = self._id, next(self._serials), decision._draw
-        if self.forked:
+        issuer, serial, draw = self.id, decision._serial if self.numbered else next(self.serials), decision._draw
+        if self.forked and not self.numbered:
             # A parent and its child would count on separately, but they agree on where the decision is in memory.
             issuer, serial = hash((issuer, id(decision), decision._decided)) % 2**64, 0
         arm = int.from_bytes(draw[8:16], "little")
@@ -30,7 +30,7 @@ class Issuer:
 class Decision:
     """What `Agent.choose` returns. It has no `__init__`, since that would double the cost of choosing."""
 
-    __slots__ = ("_decided", "_draw", "_issuer", "_token", "_unrewarded", "arm", "probability")
+    __slots__ = ("_decided", "_draw", "_issuer", "_serial", "_token", "_unrewarded", "arm", "probability")
 
     arm: Any
     # The chance with which this arm was chosen.
@@ -43,7 +43,14 @@ class Decision:
     _issuer: Issuer | None
     # Deleted once the decision is rewarded, or has a token. From then on a reward goes by the token.
     _unrewarded: object
+    _serial: int
     _token: str
+
+    @classmethod
+    def of_token(cls, token: str, arm: Any, probability: float) -> "Decision":
+        decision = cls()
+        decision.arm, decision.probability, decision._token, decision._issuer = arm, probability, token, None
+        return decision
 
     @property
     def token(self) -> str:
@@ -59,9 +66,9 @@ class Decision:
                     self._token = issuer.token(self, False)
         return self._token
 
-    def __getstate__(self) -> tuple[None, dict[str, Any]]:
+    def __reduce__(self) -> tuple[Any, ...]:
         """A copy, in this process or another, is the same decision: only one reward for them counts."""
-        return None, {"arm": self.arm, "probability": self.probability, "_token": self.token, "_issuer": None}
+        return Decision.of_token, (self.token, self.arm, self.probability)
 
     def __repr__(self) -> str:
         return f"Decision(arm={self.arm!r}, probability={self.probability:.4g})"

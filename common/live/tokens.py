@@ -7,6 +7,8 @@ Format 1 ends at the experiment's name. An arm's key is the 8-byte BLAKE2b hash 
 """
 
 import hmac
+import math
+import re
 import struct
 from binascii import a2b_base64, b2a_base64
 from collections.abc import Iterable, Mapping, Sequence
@@ -16,6 +18,7 @@ import numpy as np
 
 from brigand.common.live.observations import Observations, Rewards
 from brigand.common.stats.evidence import Array
+from brigand.proto.live_pb2 import SigningKey
 
 FORMAT = 2
 MAX_TOKEN_CHARS = 4_000
@@ -32,9 +35,12 @@ REWARD_ROW = np.dtype(
 )
 # Conditions are padded to a multiple of this, so that a token's length says next to nothing about them.
 PADDING_BYTES = 32
+# How long after a key was replaced an Agent that has not heard of it may still be signing with it.
+SIGNING_LAG_S = 3_600
 
 _SIGNATURE_CHARS = 24
 _FORMAT_1_START = b"AQ"
+_SHAPE = re.compile(rf"(A[Qg][\w-]{{56,{MAX_TOKEN_CHARS}}})[0-9a-f]{{{_SIGNATURE_CHARS}}}", re.ASCII)
 _TO_URL, _FROM_URL = bytes.maketrans(b"+/", b"-_"), bytes.maketrans(b"-_", b"+/")
 
 # The experiment's name, the header followed by the probability, and the conditions.
@@ -42,8 +48,9 @@ TokenPayload = tuple[str, bytes, bytes]
 
 
 class TokenKey:
-    def __init__(self, secret: bytes) -> None:
-        self.secret = secret
+    def __init__(self, key: SigningKey) -> None:
+        self.secret = secret = key.secret
+        self.retired_at = key.retired_at or math.inf
         # Each format is signed apart, so that a release refuses the formats that came after it.
         self._format_1 = blake2s(key=secret, digest_size=_SIGNATURE_CHARS // 2)
         self._format_2 = blake2s(key=secret, digest_size=_SIGNATURE_CHARS // 2, person=b"format 2")
@@ -64,8 +71,7 @@ class TokenKey:
         signature.update(text)
         if not hmac.compare_digest(signature.hexdigest(), token[-_SIGNATURE_CHARS:]):
             return None
-        packed = a2b_base64(text.translate(_FROM_URL) + b"==")
-        header, (experiment, _, tail) = packed[: HEADER.size], packed[HEADER.size :].partition(b"\0")
+        header, experiment, tail = _unpacked(text)
         if len(tail) <= PROBABILITY.size:
             return experiment.decode(), header + (tail or PROBABILITY.pack(1)), b""
         tail = self._crypt(header, tail).rstrip(b"\0")[:-1]
@@ -78,22 +84,42 @@ class TokenKey:
 
 
 class KeyRing:
-    """`keys[0]` signs, and a token of any is good."""
+    """`keys[0]` signs. A key that was replaced is honoured for as long as a token of the experiment lives."""
 
-    def __init__(self, secrets: Iterable[bytes]) -> None:
-        self.replace(secrets)
+    def __init__(self, experiment: str) -> None:
+        self._experiment, self._lifetime = experiment, math.inf
+        self.keys: list[TokenKey] = []
 
-    def replace(self, secrets: Iterable[bytes]) -> None:
-        self.keys = [TokenKey(secret) for secret in dict.fromkeys(secrets) if secret]
+    def replace(self, keys: Iterable[SigningKey], lifetime: float) -> None:
+        self.keys, self._lifetime = [TokenKey(key) for key in keys if key.secret], lifetime
 
-    def read(self, token: object) -> TokenPayload | None:
-        if isinstance(token, bytes):
-            token = token.decode("latin-1")
+    def read(self, token: object, now: float) -> TokenPayload | None:
         if isinstance(token, str) and len(token) <= MAX_TOKEN_CHARS and token.isascii():
             for key in self.keys:
                 if payload := key.read(token):
-                    return payload
+                    if now <= key.retired_at:
+                        return payload
+                    if payload[0] == self._experiment:
+                        return payload if now <= key.retired_at + self._lifetime else None
+                    # Only the server knows how long another experiment's tokens live, and goes by their dates.
+                    return payload if HEADER.unpack_from(payload[1])[-1] <= key.retired_at + SIGNING_LAG_S else None
         return None
+
+
+def experiment_of(token: object) -> str | None:
+    """The experiment that a token names, whoever signed it. None for what is no token."""
+    if not (isinstance(token, str) and (shape := _SHAPE.fullmatch(token))):
+        return None
+    try:
+        return _unpacked(shape[1].encode())[1].decode()
+    except ValueError:
+        return None
+
+
+def _unpacked(text: bytes) -> tuple[bytes, bytes, bytes]:
+    packed = a2b_base64(text.translate(_FROM_URL) + b"==")
+    experiment, _, tail = packed[HEADER.size :].partition(b"\0")
+    return packed[: HEADER.size], experiment, tail
 
 
 def split_rows(rows: Sequence[bytes], fields: np.dtype[np.void], conditions: dict[bytes, int]) -> tuple[Array, Array]:

@@ -3,4 +3,4 @@
 from brigand.common.rpc.methods import Method
 from brigand.proto.live_pb2 import SyncReply, SyncRequest
 
-SYNC = Method("Live/Sync", SyncRequest, SyncReply, deadline_s=86_400, conversation=True)
+SYNC = Method("Live/Sync", SyncRequest, SyncReply, conversation=True)

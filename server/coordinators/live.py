@@ -4,23 +4,25 @@ Invariant: the model holds, for each registration, just the deltas up to its `nu
 is set in the deduplicator. All three are stored in the same commit.
 """
 
-import hashlib
 import math
 from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from brigand.common.errors import ConflictError, InputError, StaleError
-from brigand.common.live.deduplication import PAGE_BITS, SWEEP_EVERY_S, Page, RewardDeduplicator
+from brigand.common.live.deduplication import PAGE_BITS, SWEEP_EVERY_S, PageKey, RewardDeduplicator
 from brigand.common.live.model import LiveModel
+from brigand.common.live.patches import ViewHistory, revision_of
+from brigand.common.live.terms import check_agrees, new_arms
 from brigand.common.live.tokens import REWARD_FIELDS, observed
 from brigand.common.results import Result
 from brigand.common.spec.definition import check_arms, check_min_share
+from brigand.common.spec.tables.text import normalize_name
 from brigand.common.stats.evidence import Array, Evidence
 from brigand.proto.control_pb2 import ArmsChange
-from brigand.proto.experiment_pb2 import Definition, Settings
-from brigand.proto.live_pb2 import Delta, Revisions, Terms, View
-from brigand.proto.stored_live_pb2 import LiveAgent, LiveState, RewardedPage
+from brigand.proto.experiment_pb2 import Definition
+from brigand.proto.live_pb2 import Delta, RegisterRequest, Revisions, SigningKey, Terms, View
+from brigand.proto.stored_live_pb2 import LiveAgent, LiveState
 from brigand.server.coordinators.base import Coordinator, Records
 from brigand.server.coordinators.live_facts import CONNECTED_S, add_live_facts
 
@@ -30,15 +32,10 @@ MOST_REGISTRATIONS = 50_000
 MOST_TOKEN_KEYS, LONGEST_TOKEN_KEY = 100, 32
 # Agents get a new view of the evidence once it has grown by this share, or the last view is this old.
 VIEW_GROWTH = 0.01
-VIEW_AGE_S = 2.0
+VIEW_AGE_S = 1.0
 REFUSALS = frozenset({"duplicate", "expired", "invalid", "dropped"})
 # Agents' clocks follow the server's, so a decision from further in the future than this was never made.
 CLOCK_SLACK_S = 86_400
-
-
-def _revision(content: bytes) -> int:
-    """Taken from the content, so that it means the same after a restart or a restore."""
-    return int.from_bytes(hashlib.sha256(content).digest()[:8])
 
 
 class LiveCoordinator(Coordinator):
@@ -48,44 +45,41 @@ class LiveCoordinator(Coordinator):
     def __init__(self, definition: Definition, records: Records, now: float) -> None:
         super().__init__(definition, records)
         self.live = LiveState.FromString(records.get("live", b""))
-        self.agents: dict[int, LiveAgent] = {}
-        self._deduplicator = RewardDeduplicator(self.settings.reward_window)
-        self.live_model = LiveModel(definition, records=records)
-        for key, value in records.items():
-            self._restore(key, value)
+        if not records and not definition.request:  # An Agent is creating it.
+            self.live.from_agents.extend(range(len(definition.arms)))
+            self.changed.add("live")
+        agents = {key.removeprefix("agent/"): value for key, value in records.items() if key.startswith("agent/")}
+        self.agents = {int(agent): LiveAgent.FromString(record) for agent, record in agents.items()}
+        self._deduplicator = RewardDeduplicator(self.settings.reward_window, self.live.forgotten_until)
+        self._deduplicator.restore(records)
+        self._changed_pages: set[PageKey] = set()
+        self.live_model, self._views = LiveModel(definition, records=records), ViewHistory()
         self._swept_at = self._viewed_at = -math.inf
-        self._server_keys: Sequence[bytes] = []
+        self._server_keys: Sequence[SigningKey] = []
         self._restate()
         self.tick(now)
 
-    def _restore(self, key: str, value: bytes) -> None:
-        match key.split("/"):
-            case "agent", agent:
-                self.agents[int(agent)] = LiveAgent.FromString(value)
-            case "claims", issuer, number:
-                page = RewardedPage.FromString(value)
-                self._deduplicator.pages[int(issuer), int(number)] = Page(bytearray(page.bits), page.latest_decision)
-
     def _record(self, key: str) -> bytes | None:
-        match key.split("/"):
-            case "agent", agent:
-                return self.agents[int(agent)].SerializeToString() if int(agent) in self.agents else None
-            case "claims", issuer, number:
-                page = self._deduplicator.pages.get((int(issuer), int(number)))
-                stored = page and RewardedPage(bits=bytes(page.bits), latest_decision=page.latest_decision)
-                return stored.SerializeToString() if stored else None
-        return self.live.SerializeToString()
+        if key == "live":
+            return self.live.SerializeToString()
+        agent = self.agents.get(int(key.removeprefix("agent/")))
+        return agent.SerializeToString() if agent else None
 
     def take_changes(self) -> dict[str, bytes | None]:
-        return super().take_changes() | self.live_model.take_changes()
+        pages, self._changed_pages = self._deduplicator.records(self._changed_pages), set()
+        changes = super().take_changes() | {key: record or None for key, record in pages.items()}
+        return {**changes, **self.live_model.take_changes()}
 
     def _restate(self) -> None:
         """Work out what follows from the definition and the admin's changes."""
-        winner, keys = self.live.winner if self.live.HasField("winner") else None, self.live.token_keys
-        self.live_model.adopt(self.definition, self.live.retired, winner)
-        self._terms = Terms(definition=self.definition, retired=self.live.retired, winner=winner)
-        self._terms.token_keys.extend([*self._server_keys, *keys])
-        self._terms_revision, self._view = _revision(self._terms.SerializeToString()), View()
+        live, winner = self.live, self.live.winner if self.live.HasField("winner") else None
+        self.live_model.adopt(self.definition, live.retired, winner)
+        self.terms = Terms(
+            definition=self.definition, retired=live.retired, winner=winner, from_agents=live.from_agents
+        )
+        self.terms.token_keys.extend([*self._server_keys, *(SigningKey(secret=key) for key in live.token_keys)])
+        self._terms_revision = revision_of(self.terms.SerializeToString())
+        self._view: View | None = None
 
     @property
     def state(self) -> str:
@@ -122,29 +116,24 @@ class LiveCoordinator(Coordinator):
         usable[self.live.retired[:]] = False
         return usable
 
-    def check_agrees(self, wanted: Settings) -> None:
-        """An agent that says how rewards are meant must say what the experiment does."""
-        said = {field.name: value for field, value in wanted.ListFields()}
-        for option in ("reward", "goal", "reward_range", "reward_window"):
-            held = getattr(self.settings, option)
-            if option in said and said[option] != held:
-                raise ConflictError(
-                    f"{self.definition.name} has {option} {held or 'unset'}, not {said[option]}; "
-                    "leave the option out, or use another name"
-                )
-
-    def register(self, agent: int, label: str, now: float) -> None:
-        if len(self.agents) >= MOST_REGISTRATIONS:
-            self._forget(sorted(self.agents, key=lambda known: self.agents[known].seen)[: MOST_REGISTRATIONS // 10])
-        self.agents[agent] = LiveAgent(seen=now, label=label[:100])
-        self.changed.add(f"agent/{agent}")
-
-    def honour(self, token_key: bytes) -> None:
-        """Have every agent accept the tokens of one that started before there was a join URL."""
-        if 0 < len(token_key) <= LONGEST_TOKEN_KEY and token_key not in self.live.token_keys:
-            self.live.token_keys[:] = [token_key, *self.live.token_keys][:MOST_TOKEN_KEYS]
+    def register(self, agent: int, request: RegisterRequest, now: float) -> None:
+        check_agrees(self.definition, request.seed.settings)
+        known, key = len(self.definition.arms), request.token_key
+        if new := new_arms(self.definition, request.seed.arms):
+            check_arms([*self.definition.arms, *new])
+            self.definition.arms.extend(new)
+            self.live.from_agents.extend(range(known, known + len(new)))
+            self.changed.add("definition")
+        # Every agent must accept the tokens of one that started before there was a join URL.
+        if new_key := 0 < len(key) <= LONGEST_TOKEN_KEY and key not in self.live.token_keys:
+            self.live.token_keys[:] = [key, *self.live.token_keys][:MOST_TOKEN_KEYS]
+        if new or new_key:
             self.changed.add("live")
             self._restate()
+        if len(self.agents) >= MOST_REGISTRATIONS:
+            self._forget(sorted(self.agents, key=lambda known: self.agents[known].seen)[: MOST_REGISTRATIONS // 10])
+        self.agents[agent] = LiveAgent(seen=now, label=request.label[:100])
+        self.changed.add(f"agent/{agent}")
 
     def leave(self, agent: int) -> None:
         self._forget(self.agents.keys() & {agent})
@@ -177,7 +166,7 @@ class LiveCoordinator(Coordinator):
 
     def redeem(self, rows: Iterable[bytes], now: float) -> None:
         """Take rewards by token: the first for each decision."""
-        counted, pages, refused = [], set(), self.live.refused
+        counted, pages, refused = [], self._changed_pages, self.live.refused
         low, high, uids, arms = self.model.low, self.model.high, (0, self.definition.uid), self.live_model.slot_of_key
         for row in rows:
             if len(row) < REWARD_FIELDS.size:
@@ -192,53 +181,73 @@ class LiveCoordinator(Coordinator):
             else:
                 counted.append(row)
                 pages.add((issuer, serial // PAGE_BITS))
-        self.changed.update(["live"], (f"claims/{issuer}/{number}" for issuer, number in pages))
+        self.changed.add("live")
         try:
             self.live_model.add(self.live_model.tally(observed(counted, arms)), now)
         except InputError:
             refused["invalid"] += len(counted)
 
-    def view(self, known: Revisions, server_keys: Sequence[bytes], now: float) -> View:
-        """What an agent that has the `known` revisions lacks."""
-        if server_keys != self._server_keys:
+    def view(self, known: Revisions, server_keys: Sequence[SigningKey], now: float, view: View) -> None:
+        """Fill `view` with what an agent that has the `known` revisions lacks."""
+        if server_keys is not self._server_keys:
             self._server_keys = server_keys
             self._restate()
-        model, cached = self.live_model, self._view
-        if not cached.model or model.news >= VIEW_GROWTH or (model.news and abs(now - self._viewed_at) >= VIEW_AGE_S):
-            self._view = cached = View(model=model.view(now), only_successes=model.only_successes())
-            cached.revisions.terms, cached.revisions.model = self._terms_revision, _revision(cached.model)
-            self._viewed_at = now
-        view = View(now=now, revisions=cached.revisions, only_successes=cached.only_successes)
+        model, views, cached = self.live_model, self._views, self._view
+        if not cached or model.news >= VIEW_GROWTH or (model.news and abs(now - self._viewed_at) >= VIEW_AGE_S):
+            views.publish(model.view(now))
+            revisions, self._viewed_at = Revisions(terms=self._terms_revision, model=views.revision), now
+            self._view = cached = View(revisions=revisions, only_successes=model.only_successes())
+        view.CopyFrom(cached)
+        view.now, view.lacks_update = now, model.news > 0
         if known.terms != self._terms_revision:
-            view.terms.CopyFrom(self._terms)
-        if known != cached.revisions:
-            view.model = cached.model
-        return view
+            view.terms.CopyFrom(self.terms)
+            view.model = views.view
+        elif known.model != views.revision:
+            if patch := views.patch_since(known.model):
+                view.patch.CopyFrom(patch)
+            else:
+                view.model = views.view
 
     def tick(self, now: float) -> None:
+        self.live_model.tick(now)
         if abs(now - self._swept_at) < SWEEP_EVERY_S:
             return
         self._swept_at = now
         self._forget([agent for agent, known in self.agents.items() if now - known.seen > SILENCE_S])
-        self.changed.update(f"claims/{issuer}/{number}" for issuer, number in self._deduplicator.expire(now))
-        self.live_model.tick(now)
+        if forgotten := self._deduplicator.expire(now):
+            self._changed_pages.update(forgotten)
+            self.live.forgotten_until = self._deduplicator.forgotten_until
+            self.changed.add("live")
+
+    def arm_named(self, name: str) -> int:
+        """In any Unicode form."""
+        forms = list(map(normalize_name, self.definition.arms))
+        exact = name in self.definition.arms or normalize_name(name) not in forms
+        return super().arm_named(name) if exact else forms.index(normalize_name(name))
 
     def change_arms(self, change: ArmsChange) -> None:
-        names = list(dict.fromkeys([*self.definition.arms, *change.add]))
+        names = [*self.definition.arms, *new_arms(self.definition, change.add)]
         check_arms(names)
-        number_of = {name: number for number, name in enumerate(names)}
-        leaving = {number_of[name] if name in number_of else self.arm_named(name) for name in change.retire}
-        retired = set(self.live.retired) - {number_of[name] for name in change.add} | leaving
+        number_of = {form(name): number for form in (normalize_name, str) for number, name in enumerate(names)}
+        added, leaving = (
+            {number_of[name] if name in number_of else self.arm_named(name) for name in listed}
+            for listed in (change.add, change.retire)
+        )
+        retired = set(self.live.retired) - added | leaving
         if len(retired) == len(names):
             raise ConflictError("that would retire every arm; add another first, or use `brigand stop`")
         if self.live.HasField("winner") and self.live.winner in retired:
             raise ConflictError("that would retire the winner; name another first with `brigand stop --winner`")
         min_share = change.min_share if change.HasField("min_share") else self.settings.min_share
-        check_min_share(min_share, len(names) - len(retired))
+        if change.add or change.HasField("min_share"):
+            check_min_share(min_share, len(names) - len(retired))
 
         self.definition.arms.extend(names[len(self.definition.arms) :])
         self.settings.min_share = min_share
+        if change.resume:
+            self.live.ClearField("winner")
         self.live.retired[:] = sorted(retired)
+        self.live.from_agents[:] = [arm for arm in self.live.from_agents if arm not in added]
         self.changed.update(("definition", "live"))
         self._restate()
 
@@ -247,7 +256,7 @@ class LiveCoordinator(Coordinator):
             return
         arm = self.live_model.winner_now(now) if winner is None else self.arm_named(winner)
         if arm is None:
-            raise ConflictError(f"the rewards of {self.definition.name} name no winner; give one with --winner")
+            raise ConflictError(f"{self.definition.name} has no clear winner yet; name one with --winner")
         if arm in self.live.retired:
             raise ConflictError(f"{winner!r} is retired; bring it back first with `brigand arms add`")
         self.live.winner = arm

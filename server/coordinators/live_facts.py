@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from brigand.common.results import ONLY_SUCCESSES, AgentRow, Result, percentiles
+from brigand.common.live.terms import fleet_facts
+from brigand.common.results import ONLY_SUCCESSES, AgentRow, Result
 
 if TYPE_CHECKING:
     from brigand.server.coordinators.live import LiveCoordinator
@@ -20,18 +21,11 @@ UNREWARDED_SLACK = 100
 def add_live_facts(facts: Result, coordinator: LiveCoordinator, now: float, details: bool) -> None:
     live, names, model = coordinator.live, coordinator.definition.arms, coordinator.live_model
     connected = {agent for agent, known in coordinator.agents.items() if now - known.seen < CONNECTED_S}
-    facts |= {
-        "agents": len(connected),
-        "rounds": 0,
+    facts |= fleet_facts(coordinator.terms, live.refused, len(connected)) | {
         "messages": live.syncs,
         "bytes": live.bytes,
-        "latency_ms": percentiles([]),
-        "wait_ms": percentiles([]),
-        "winner": names[live.winner] if live.HasField("winner") else None,
-        "decisions": dict(zip(names, model.decisions.astype(np.int64).tolist(), strict=True)),
-        "retired": [names[arm] for arm in live.retired],
-        "refused": dict(live.refused),
     }
+    facts["decisions"] = dict(zip(names, model.decisions.astype(np.int64).tolist(), strict=True))
     if model.only_successes():
         facts.notes.append(ONLY_SUCCESSES)
     elif (decisions := sum(facts.decisions.values())) > 2 * coordinator.pulls + UNREWARDED_SLACK:

@@ -7,10 +7,10 @@ from brigand.common.errors import BrigandError, ConflictError, NotFoundError, Un
 from brigand.common.rpc import methods
 from brigand.common.rpc.live_methods import SYNC
 from brigand.common.rpc.methods import Handlers
-from brigand.common.rpc.status import STATUS_OF_ERROR
+from brigand.common.rpc.status import STATUS_OF_ERROR, details_of
 from brigand.proto.control_pb2 import ArmsChange
 from brigand.proto.experiment_pb2 import Definition, Empty
-from brigand.proto.live_pb2 import Answer, RegisterRequest, SyncReply, SyncRequest, Update
+from brigand.proto.live_pb2 import Answer, RegisterRequest, SigningKey, SyncReply, SyncRequest, Update
 from brigand.server.coordinators.live import LiveCoordinator
 from brigand.server.identity import Identity
 from brigand.server.rpc.control_service import ControlService
@@ -22,6 +22,8 @@ class LiveService:
         self._committer, self._experiments = committer, committer.experiments
         self._identity = identity
         self._control = control
+        self._secrets: list[bytes] = []
+        self._keys: list[SigningKey] = []
 
     def handlers(self) -> Handlers:
         return {SYNC: self.sync, methods.CHANGE_ARMS: self.change_arms}
@@ -53,7 +55,7 @@ class LiveService:
         except UnavailableError:
             raise
         except BrigandError as error:
-            answer.status, answer.error = STATUS_OF_ERROR[type(error)], str(error)
+            answer.status, answer.error = STATUS_OF_ERROR[type(error)], details_of(error)
         for group in update.token_rewards:
             try:
                 touched.add(coordinator := await self._coordinator(group.experiment))
@@ -61,12 +63,20 @@ class LiveService:
             except (NotFoundError, ConflictError):
                 answer.undeliverable += len(group.rows)
         if own and update.HasField("known"):
-            answer.view.CopyFrom(own.view(update.known, self._identity.token_keys, time.time()))
+            own.view(update.known, self._signing_keys(), time.time(), answer.view)
+
+    def _signing_keys(self) -> list[SigningKey]:
+        """The same list for as long as the keys are the same."""
+        identity = self._identity
+        if identity.token_keys != self._secrets:
+            self._secrets = identity.token_keys
+            self._keys = [SigningKey(secret=key, retired_at=identity.retired_at.get(key, 0)) for key in self._secrets]
+        return self._keys
 
     async def _register(self, request: RegisterRequest, answer: Answer) -> LiveCoordinator:
         seed = request.seed
         if request.create and not await self._experiments.find(seed.name):
-            seeded = Definition(name=seed.name, arms=seed.arms, settings=seed.settings)
+            seeded = Definition(name=seed.name, arms=seed.arms, settings=seed.settings, history=seed.history)
             seeded.settings.live = True
             try:
                 await self._control.create(seeded)
@@ -74,11 +84,8 @@ class LiveService:
                 if not await self._experiments.find(seed.name):  # Or else another agent was quicker.
                     raise
         coordinator = await self._coordinator(seed.name)
-        coordinator.check_agrees(seed.settings)
-        answer.registration.experiment = coordinator.definition.uid
-        answer.registration.agent = self._experiments.new_id()
-        coordinator.register(answer.registration.agent, request.label, time.time())
-        coordinator.honour(request.token_key)
+        coordinator.register(agent := self._experiments.new_id(), request, time.time())
+        answer.registration.experiment, answer.registration.agent = coordinator.definition.uid, agent
         return coordinator
 
     async def change_arms(self, change: ArmsChange) -> Empty:

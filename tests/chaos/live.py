@@ -3,12 +3,18 @@
 Each decision is for an arm of its own, so the server's totals say of each reward how often it was counted.
 """
 
+import tempfile
+from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 
+from brigand.agent.live.arms import OwnArms
 from brigand.agent.live.core import AgentCore
-from brigand.agent.live.sync import SyncState
+from brigand.agent.live.local_state import LocalState
+from brigand.agent.live.sync.link import Link
+from brigand.common.errors import UnavailableError
 from brigand.common.live.tokens import FORMAT, HEADER, PROBABILITY
 from brigand.common.spec.definition import define
 from brigand.common.spec.options import Spec
@@ -17,21 +23,30 @@ from brigand.proto.live_pb2 import RegisterRequest, SyncRequest, Terms
 from chaos.world import FAULTY_STEPS, MOST_CALM_STEPS, Caller
 
 DECISIONS = 80
+# Nothing connects to it: the world carries the messages.
+URL = "brigand+insecure://127.0.0.1:1"
 
 
 class LiveAgent(Caller):
     def __init__(self, world, definition, ledger):
         self.world, self.ledger = world, ledger
         self.issuer = world.rng.getrandbits(63)
-        self.core = AgentCore(Terms(definition=definition), np.random.default_rng(self.issuer), has_server=True)
-        self.sync = SyncState(self.core, RegisterRequest(seed=definition))
+        self.core = AgentCore(Terms(definition=definition), OwnArms(), np.random.default_rng(self.issuer))
+        self.core.has_server = self.core.shares = True
+        self.state = LocalState(ledger.folder, "x", URL)
+        self.link = Link(URL, self.core, RegisterRequest(seed=definition), self.state)
+        self.link.resume(0)
+        self.sync = self.link.sync
         # The arm of each reward that it has taken, and the number of the first update that could have carried it.
         self.reported = {}
         self.send()
 
     def send(self):
+        if self.call:
+            self.link.receive(UnavailableError("the call timed out"))
+            self.link.problem = None if self.world.rng.random() < 0.5 else self.link.problem
         self.turn += 1
-        self.call = "sync", SyncRequest(updates=[self.sync.update(self.world.now)])
+        self.call = "sync", SyncRequest(updates=self.link.updates())
         super().act()
 
     def act(self):
@@ -43,14 +58,26 @@ class LiveAgent(Caller):
             if not self.core.redeem(payload, 1.0, world.now):
                 self.reported.setdefault(arm, self.sync.begun + 1)
         if ledger.traffic and world.rng.random() < ledger.forgetfulness:
-            self.be_forgotten()
-        if not self.call or world.rng.random() < 0.5:  # It is time to sync, or the call has timed out.
+            self.forget_a_registration()
+        if ledger.traffic and world.rng.random() < ledger.saving:
+            self.save()
+        if not self.call or world.rng.random() < 0.5:
             self.send()
+
+    def save(self):
+        self.link.save_outbox()
+        self.ledger.saved |= self.reported.keys()
+
+    def crash(self):
+        """Or close in an outage. Either way it may be in the midst of delivering what another has saved."""
+        if self.world.rng.random() < 0.5:
+            self.save()
+        if self.state._lock:
+            self.state._lock.close()
 
     def decide(self, arm):
         core, now = self.core, self.world.now
-        core.refill(arm, [arm], now)
-        _, probability, draw = next(core.pool.by_key[arm])
+        _, probability, draw = core.draw(arm, (arm,), None, now)
         if self.world.rng.random() < 0.7:
             core.pool.rewards.extend((draw, now, 1.0))
             self.reported[arm] = self.sync.begun + 1
@@ -59,26 +86,40 @@ class LiveAgent(Caller):
             header = HEADER.pack(FORMAT, False, 0, self.issuer, len(self.ledger.tokens), key, now)
             self.ledger.tokens.append((arm, ("x", header + PROBABILITY.pack(probability), draw[24:])))
 
-    def be_forgotten(self):
+    def forget_a_registration(self):
         """As after a week of silence, and so not between two copies of one attempt."""
-        if not any(request[:2] == (self, self.turn) for request in self.world.requests):
-            for coordinator in self.world.committer.experiments:
-                coordinator.leave(self.sync.outbox.state.registration.agent)
-                self.world.committer.changed(coordinator)
+        world = self.world
+        repeated = {
+            update.registration.agent
+            for agent, turn, _, request in world.requests
+            if turn == agent.turn
+            for update in request.updates
+        }
+        for coordinator in world.committer.experiments:
+            if known := sorted(coordinator.agents.keys() - repeated):
+                coordinator.leave(world.rng.choice(known))
+                world.committer.changed(coordinator)
 
     def receive(self, reply):
         self.turn, self.call = self.turn + 1, None
-        assert self.sync.receive(reply.answers[0], self.world.now) is None
+        self.link.receive(reply.answers[:])
+        assert self.link.problem is None
 
     def flushed(self):
-        return {arm for arm, update in self.reported.items() if update <= self.sync.flushed}
+        return {arm for arm, update in self.reported.items() if update <= self.link.flushed}
 
 
 async def play_live(world):
-    names = [f"arm-{number}" for number in range(DECISIONS)]
+    with tempfile.TemporaryDirectory() as folder, mock.patch("os.fsync"):  # Processes crash here, not the machine.
+        await play_in(world, Path(folder))
+
+
+async def play_in(world, folder):
+    rng, names = world.rng, [f"arm-{number}" for number in range(DECISIONS)]
     definition = define("x", Spec(live=True), ArmsTable(names))
     await world.create(definition)
-    ledger = SimpleNamespace(traffic=True, arms=names[:], tokens=[], forgetfulness=world.rng.choice([0, 0.3]))
+    ledger = SimpleNamespace(traffic=True, arms=names[:], tokens=[], saved=set(), folder=folder)
+    ledger.forgetfulness, ledger.saving = rng.choice([0, 0.5]), rng.choice([0, 0.1])
     everyone = []
 
     def make_agent():
@@ -89,7 +130,8 @@ async def play_live(world):
     for number in range(FAULTY_STEPS + MOST_CALM_STEPS):
         ledger.traffic = number < FAULTY_STEPS
         await world.step(make_agent, faulty=ledger.traffic)
-        if not ledger.traffic and all(agent.flushed() == agent.reported.keys() for agent in world.agents):
+        caught_up = not ledger.traffic and all(agent.flushed() == agent.reported.keys() for agent in world.agents)
+        if caught_up and not any(folder.glob("*/outbox-*")):
             break
     else:
         raise AssertionError("the agents did not catch up once the faults stopped")
@@ -99,6 +141,7 @@ async def play_live(world):
     assert stored.live_model.decisions.max() <= 1, "a decision was counted twice"
     counted = {arm for arm, pulls in zip(names, stored.totals.pulls, strict=True) if pulls}
     assert counted <= {arm for agent in everyone for arm in agent.reported}
-    for agent in everyone:
-        assert len(agent.flushed() - counted) <= agent.core.refused["dropped"], "a reward was lost in silence"
-        assert ledger.forgetfulness or not agent.core.refused["dropped"]
+    promised = ledger.saved.union(*(agent.flushed() for agent in everyone))
+    dropped = sum(agent.core.refused["dropped"] for agent in everyone)
+    assert len(promised - counted) <= dropped, "a reward was lost in silence"
+    assert ledger.forgetfulness or not dropped

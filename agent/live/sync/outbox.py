@@ -10,14 +10,16 @@ Invariants:
 3. A token reward stays until it is answered. The server counts one reward for each decision, so it may be repeated.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Mapping
 
 from brigand.common.errors import BrigandError, InputError, NotFoundError, StaleError
+from brigand.common.live.tokens import HEADER, OUTCOME, KeyRing
 from brigand.common.rpc.status import error_for
 from brigand.proto.live_pb2 import Answer, Update
 from brigand.proto.stored_live_pb2 import OutboxState
 
-TOKEN_BYTES_PER_UPDATE = 2**20
+TOKEN_REWARDS_PER_GROUP, TOKEN_BYTES_PER_UPDATE = 1_000, 2**20
 
 
 class Outbox:
@@ -32,7 +34,7 @@ class Outbox:
 
     @property
     def empty(self) -> bool:
-        return not (self.state.deltas or self.state.token_rewards)
+        return not (self.state.deltas or self.state.token_rewards or self.state.unverified)
 
     def rewards(self) -> int:
         by_token = sum(len(group.rows) for group in self.state.token_rewards)
@@ -41,6 +43,25 @@ class Outbox:
     def add_delta(self, tally: bytes, rewards: int, refused: Counter[str]) -> None:
         self.state.last_number += 1
         self.state.deltas.add(number=self.state.last_number, tally=tally, rewards=rewards, refused=refused)
+
+    def add_token_rewards(self, rows_by_experiment: Mapping[str, list[bytes]]) -> None:
+        for experiment, rows in rows_by_experiment.items():
+            for start in range(0, len(rows), TOKEN_REWARDS_PER_GROUP):
+                self.state.token_rewards.add(experiment=experiment, rows=rows[start : start + TOKEN_REWARDS_PER_GROUP])
+
+    def verify(self, key_ring: KeyRing) -> None:
+        """Judge the unverified rewards, by keys that have come from the server since those were reported."""
+        rows = defaultdict(list)
+        for reward in self.state.unverified:
+            match key_ring.read(reward.token, reward.rewarded):
+                case None:
+                    self._refused["invalid"] += 1
+                case _, fields, _ if HEADER.unpack_from(fields)[1]:
+                    self._refused["duplicate"] += 1
+                case experiment, fields, conditions:
+                    rows[experiment].append(fields + OUTCOME.pack(reward.rewarded, reward.value) + conditions)
+        del self.state.unverified[:]
+        self.add_token_rewards(rows)
 
     def update(self) -> Update:
         state = self.state
@@ -75,6 +96,14 @@ class Outbox:
         elif update.HasField("delta") and (error is None or isinstance(error, InputError)):
             self._remove_delta(counted=error is None)
         return error
+
+    def farewell(self) -> Update | None:
+        """The last update, if the server should be told that nothing more will come under this registration."""
+        if not self.registered or self.state.deltas:
+            return None
+        update = Update(registration=self.state.registration, leave=True)
+        self.state.ClearField("registration")
+        return update
 
     def _remove_delta(self, *, counted: bool) -> None:
         delta, self.state.attempts = self.state.deltas.pop(0), 0

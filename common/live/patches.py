@@ -1,0 +1,54 @@
+"""A view sent as the 8-byte words in which it differs from an earlier one, whatever they mean."""
+
+import hashlib
+
+import numpy as np
+
+from brigand.proto.live_pb2 import Patch
+
+REVISIONS_KEPT = 256
+WORD_BYTES, POSITION_BYTES = 8, 4
+
+
+def revision_of(content: bytes) -> int:
+    """Taken from the content, so that it means the same after a restart or a restore."""
+    return int.from_bytes(hashlib.sha256(content).digest()[:8])
+
+
+class ViewHistory:
+    """Invariant: a word of `view` that differs from that of a kept revision has changed since that one's version."""
+
+    def __init__(self) -> None:
+        self.view, self.revision = b"", 0
+        self._words, self._changed_in = np.zeros(0, "<u8"), np.zeros(0, np.int64)
+        self._version = 0
+        self._version_of: dict[int, int] = {}
+        self._patches: dict[int, Patch | None] = {}
+
+    def publish(self, view: bytes) -> None:
+        self._version += 1
+        words = np.frombuffer(view + bytes(-len(view) % WORD_BYTES), "<u8")
+        changed_in, common = np.full(len(words), self._version), min(len(words), len(self._words))
+        np.copyto(changed_in[:common], self._changed_in[:common], where=words[:common] == self._words[:common])
+        self.view, self.revision, self._words, self._changed_in = view, revision_of(view), words, changed_in
+        self._version_of[self.revision], self._patches = self._version, {}
+        if len(self._version_of) > REVISIONS_KEPT:
+            del self._version_of[next(iter(self._version_of))]
+
+    def patch_since(self, revision: int) -> Patch | None:
+        """None if that revision is not kept, or if the whole view is as short."""
+        if revision in self._version_of and revision not in self._patches:
+            positions = np.flatnonzero(self._changed_in > self._version_of[revision]).astype("<u4")
+            self._patches[revision] = (
+                Patch(length=len(self.view), positions=positions.tobytes(), words=self._words[positions].tobytes())
+                if len(positions) * (WORD_BYTES + POSITION_BYTES) < len(self.view)
+                else None
+            )
+        return self._patches.get(revision)
+
+
+def patched(view: bytes, patch: Patch) -> bytes:
+    size = patch.length + -patch.length % WORD_BYTES
+    words = np.frombuffer(bytearray(view[:size].ljust(size, b"\0")), "<u8")
+    words[np.frombuffer(patch.positions, "<u4")] = np.frombuffer(patch.words, "<u8")
+    return words.tobytes()[: patch.length]
