@@ -1,12 +1,9 @@
 """A server's certificate and secrets, made at first start and kept in its data folder, and the join URLs they give."""
 
 import datetime
-import fcntl
 import json
-import os
 import secrets
 import ssl
-import tempfile
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -16,6 +13,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec, rsa
 
 from brigand.common.errors import InputError
+from brigand.common.files import write_private
 from brigand.common.limits import MAX_SECONDS
 from brigand.common.live.deduplication import DELIVERY_GRACE_S
 from brigand.common.rpc.tls import CERTIFICATE_NAME, fingerprint_of
@@ -28,28 +26,6 @@ HEALTH_FILE = "health.url"
 LONGEST_TOKEN_LIFE_S = MAX_SECONDS + DELIVERY_GRACE_S
 # The file that holds the link to the pages, and the query parameter in which that link carries their secret.
 PAGE_FILE, PAGE_KEY = "page.url", "key"
-
-
-def write_private(path: Path, content: bytes) -> None:
-    """With mode 0600, and whole or not at all. A file that is already right is left, so a full disk is no obstacle."""
-    if path.exists() and path.read_bytes() == content:
-        return
-    with tempfile.NamedTemporaryFile(dir=path.parent, prefix=".", delete=False) as draft:
-        draft.write(content)
-        draft.flush()
-        _sync(Path(draft.name))
-    Path(draft.name).replace(path)
-    _sync(path.parent)
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-        if hasattr(fcntl, "F_FULLFSYNC"):  # On macOS, fsync leaves the data in the drive's cache.
-            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
-    finally:
-        os.close(descriptor)
 
 
 def _make_certificate(folder: Path) -> None:
