@@ -1,5 +1,6 @@
-"""Prometheus metrics, worked out when they are asked for. No label holds a user's text, so their sets are bounded."""
+"""Prometheus metrics, worked out when they are asked for. The number of series is bounded."""
 
+import heapq
 import time
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -10,11 +11,14 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
+from brigand.common.results_builder import VERSION
+from brigand.server.coordinators.live import LiveCoordinator
 from brigand.server.storage.committer import GroupCommitter
-from brigand.server.summary import VERSION
 from brigand.server.web.call_metrics import BOUNDS_S, Calls
 
 STATES = ("waiting", "running", "stopping", "finished", "stopped", "failed")
+# Live traffic has series for this many of the busiest experiments in use, and this many of the busiest arms of each.
+MOST_EXPERIMENTS, MOST_ARMS = 100, 20
 
 
 class Metrics(Collector):
@@ -38,10 +42,27 @@ class Metrics(Collector):
         yield _gauges("brigand_loaded_experiments", "Experiments in use, and so in memory.", "state", states)
         yield _gauges("brigand_agents", "Agents of the unfinished experiments in use.", "health", self._agents())
         yield from self._call_metrics()
+        yield from self._live_metrics()
 
     def _agents(self) -> dict[str, int]:
         alive = Counter(up for each in self._committer.experiments for up in each.agents_alive(time.time()))
         return {"alive": alive[True], "silent": alive[False]}
+
+    def _live_metrics(self) -> Iterator[Metric]:
+        labels = ["experiment", "arm"]
+        shares = GaugeMetricFamily("brigand_arm_share", "An arm's share of live traffic now.", labels=labels)
+        means = GaugeMetricFamily("brigand_arm_mean_reward", "An arm's mean reward now.", labels=labels)
+        changes = GaugeMetricFamily(
+            "brigand_last_change_timestamp_seconds", "When an arm last changed; 0 if none has.", labels=labels[:1]
+        )
+        live = [each for each in self._committer.experiments if isinstance(each, LiveCoordinator)]
+        for coordinator in heapq.nlargest(MOST_EXPERIMENTS, live, key=lambda each: each.pulls):
+            name, (arms, changed) = coordinator.definition.name, coordinator.live_model.gauges(MOST_ARMS)
+            changes.add_metric([name], changed)
+            for arm, share, mean in arms:
+                shares.add_metric([name, arm], share)
+                means.add_metric([name, arm], mean)
+        yield from (shares, means, changes)
 
     def _call_metrics(self) -> Iterator[Metric]:
         counts = CounterMetricFamily("brigand_calls_total", "Calls, by gRPC status.", labels=["method", "code"])

@@ -1,0 +1,156 @@
+"""What is believed about every arm now. update.py moves it on by a step of traffic.
+
+    link(mean of arm a) = the arm's own value + the level + its audience
+
+The arm's own value changes now and then (changepoints.py), the level wanders (level.py), and an arm that only some
+visitors may see has an audience that is better or worse than the average.
+"""
+
+import copy
+from typing import NamedTuple
+
+import numpy as np
+
+from brigand.common.live.inference import changepoints
+from brigand.common.live.inference.changepoints import Hazard, Hypotheses, Kind, Population
+from brigand.common.live.inference.level import Level
+from brigand.common.live.inference.scales import Scale
+from brigand.common.stats.evidence import Array, Evidence
+
+# Changes are looked for in arms that are worth this many pulls.
+LEAST_WORTH = 8.0
+# Up to this many arms, it is kept track of which were compared with which.
+MOST_COUPLED = 64
+
+
+class ArmState(NamedTuple):
+    """What is kept for each arm beside its hypotheses."""
+
+    # The decisions, and the level, when it was last pulled. Its hypotheses are as of then.
+    pulled_at: Array
+    level: Array
+    # Its share of the recent decisions.
+    traffic: Array
+    # How far its visitors lie above the average on the link.
+    audience: Array
+    # The upsets when it was last pulled.
+    upsets: Array
+    # When it last changed, in seconds.
+    changed: Array
+
+
+class Present(NamedTuple):
+    """Each arm's likeliest hypothesis, at today's level."""
+
+    mean: Array
+    worth: Array
+    m2: Array
+    noise: Array
+    step: float
+    population: Population
+
+
+class Beliefs:
+    def __init__(self, scale: Scale) -> None:
+        self.scale, self.level, self.decisions, self.changed_at = scale, Level(), 0.0, 0.0
+        # The share of the recent decisions that were among all arms.
+        self.unrestricted = 0.0
+        # The changes announced so far, each counted by its arm's share of the traffic.
+        self.upsets = 0.0
+        self.hypotheses = changepoints.blank_hypotheses(scale, 0, 1)
+        self.state = np.zeros((len(ArmState._fields), 0))
+        # The expected number of changes of each arm and kind so far, and the exposure to them.
+        self.tallies = np.zeros((2, 0, len(Kind)))
+        # How much has been learned of each pair of arms from restricted decisions. Empty if there were none.
+        self.pairs = np.zeros((0, 0))
+        # A row for each change announced: the arm, the time, and the means before and after.
+        self.changes = np.zeros((0, 4))
+        self._present: Present | None = None
+
+    def __len__(self) -> int:
+        return int(self.state.shape[1])
+
+    def copy(self) -> "Beliefs":
+        return copy.deepcopy(self, {id(self.scale): self.scale, id(self._present): self._present})
+
+    def widen(self, arms: int) -> None:
+        """Add arms that were never pulled, up to this many."""
+        known, kept = len(self), changepoints.kept_hypotheses(arms)
+        if arms > known:
+            table, kept = changepoints.blank_hypotheses(self.scale, arms, kept), min(kept, self.hypotheses.shape[2])
+            table[:, :known, :kept] = self.hypotheses[:, :, :kept]
+            self.hypotheses, self._present = table, None
+            self.state = np.pad(self.state, ((0, 0), (0, arms - known)))
+            self.tallies = np.pad(self.tallies, ((0, 0), (0, arms - known), (0, 0)))
+            if len(self.pairs):
+                self.pairs = np.pad(self.pairs, (0, arms - known)) if arms <= MOST_COUPLED else np.zeros((0, 0))
+
+    def start_from(self, seen: Evidence, doubt: float) -> None:
+        """Take evidence from before the first step, with this chance that each arm is not what it was then."""
+        rows, (mean, worth) = Hypotheses(*self.hypotheses), self.scale.blank
+        total = (seen.total - self.scale.origin * seen.pulls) / self.scale.unit
+        rows.worth[:, 0], rows.m2[:, 0] = worth + seen.pulls, seen.m2 / self.scale.unit / self.scale.unit
+        rows.mean[:, 0] = (mean * worth + total) / np.maximum(worth + seen.pulls, 1e-300)
+        self._present = None
+        if doubt:
+            odds = doubt / (1 - doubt) * np.outer(seen.pulls > 0, np.array([0.1, 0.5, 0.4, 0, 0, 0]))
+            self.hypotheses = changepoints.likeliest(self.with_newborn(np.arange(len(self)), odds), rows.mean.shape[1])
+
+    @property
+    def present(self) -> Present:
+        if self._present is None:
+            scale, top, state = self.scale, Hypotheses(*self.hypotheses[:, :, 0]), ArmState(*self.state)
+            mean, worth = scale.shifted(top.mean, top.worth, (self.level.value - state.level) * self.pulled)
+            noise, step = scale.noise(mean, worth, top.m2)
+            population = Population.of(scale.link(mean), worth * scale.information(mean, noise), step)
+            self._present = Present(mean, worth, top.m2.copy(), noise, step, population)
+        return self._present
+
+    def changed(self) -> None:
+        """To be called after any change to the arrays."""
+        self._present = None
+
+    @property
+    def pulled(self) -> Array:
+        return np.asarray((self.hypotheses[2, :, 0] > self.scale.blank[1]) | (self.state[0] > 0))
+
+    def outlook(self, arms: Array) -> Hypotheses:
+        """All hypotheses about these arms, with those of a change since each was last pulled."""
+        return Hypotheses(*self.with_newborn(arms, self.exposure(arms) * changepoints.hazards(*self.tallies)[arms]))
+
+    @property
+    def watching(self) -> bool:
+        """Whether any arm is known well enough for a change in it to be noticed."""
+        return bool(self.changed_at or self.present.worth.max() >= LEAST_WORTH)
+
+    def bells(self, arms: Array) -> tuple[Array, Array, Array]:
+        """The chance of each hypothesis of the outlook, and its centre and width on the link, where more is better."""
+        rows, scale = self.outlook(arms), self.scale
+        precision = rows.worth * scale.information(rows.mean, self.present.noise[arms, None])
+        return rows.chance, scale.sign * scale.link(rows.mean), 1 / np.sqrt(precision + 1e-300)
+
+    def exposure(self, arms: Array) -> Array:
+        top, state = Hypotheses(*self.hypotheses[:, arms, 0]), ArmState(*self.state[:, arms])
+        exposure = np.empty((len(arms), len(Kind)))
+        exposure[:] = (self.decisions - state.pulled_at)[:, None]
+        exposure[:, Kind.BACK] *= (top.before_width > 0) / (self.decisions - top.born + Hazard.SHORTEST)
+        travel = np.abs(self.level.value - state.level) / self.present.population.spread
+        exposure[:, Kind.LEFT_BEHIND] = travel * (1 - state.traffic)
+        exposure[:, Kind.RESHUFFLED] = self.upsets - state.upsets
+        return np.asarray(exposure * (self.pulled[arms, None] & self.watching))
+
+    def with_newborn(self, arms: Array, expected: Array) -> Array:
+        present, table, level = self.present, self.hypotheses[:, arms], self.level.value
+        table[1], table[2] = self.scale.shifted(table[1], table[2], ((level - self.state[1]) * self.pulled)[arms, None])
+        return changepoints.with_newborn(table, expected, self.scale, present.noise[arms], present.population, level)
+
+    def joint_precision(self, mean: Array, worth: Array, paired: Array) -> Array:
+        """Of the arms' values on the link, for a noise of 1: what each shows alone, plus a graph's Laplacian.
+
+        Arms that were only ever compared with each other are known against each other, and not against the rest.
+        """
+        precision = worth * self.scale.slope(mean)
+        # What a pair showed before one of its arms changed no longer holds.
+        kept = np.minimum(2 * precision * paired / (self.pairs.sum(axis=1) + 1e-300), 1)
+        pairs = self.pairs * np.minimum.outer(kept, kept)
+        return np.asarray(np.diag(precision * (1 - paired) + pairs.sum(axis=1) + 1e-3) - pairs)

@@ -1,0 +1,137 @@
+"""Bayesian online change-point detection (Adams and MacKay, 2007), for each arm, with rates of change that are learned.
+
+An arm has a few hypotheses, each "its last change was then, of this kind", with the belief that follows from the
+rewards since. Whenever the arm is pulled, one more is born for each kind of change, and the least likely are dropped.
+"""
+
+from enum import IntEnum
+from typing import NamedTuple
+
+import numpy as np
+
+from brigand.common.live.inference.scales import Scale
+from brigand.common.stats.evidence import Array
+
+
+class Kind(IntEnum):
+    ANYTHING = 0  # It broke, or became unlike any other arm.
+    REDRAWN = 1  # It became like some other arm.
+    NUDGED = 2  # It moved a little. A slow drift is a series of these.
+    BACK = 3  # It returned to what it was before its last change.
+    LEFT_BEHIND = 4  # What was taken for a move of all arms was not a move of this one.
+    RESHUFFLED = 5  # It was redrawn when a busy arm changed.
+
+
+KINDS = np.arange(len(Kind))
+# The kind of a hypothesis that is no longer in doubt.
+SETTLED = -1
+
+
+class Hazard:
+    # Changes expected in the whole experiment, for each unit of exposure: a decision for the first three kinds, an
+    # e-fold of the time since the last change for BACK, and a move of the level by the arms' spread for LEFT_BEHIND.
+    PRIOR = np.array([2e-7, 5e-7, 5e-7, 0.3, 0.2, 0.02])
+    SHARED = np.array([1, 1, 1, 0, 0, 0])
+    # The prior is worth this many changes, so the rates fall as quiet time goes by, and rise where arms do change.
+    PRIOR_CHANGES = 1.0
+    # Decisions after which the counts of changes have faded by 1/e. It keeps the rates from falling for ever.
+    MEMORY = 3e7
+    # A change has lasted at least this many decisions, as far as the chance of its undoing goes.
+    SHORTEST = 1000.0
+    # The widths of REDRAWN and NUDGED, as multiples of the arms' spread, and the least spread in natural steps.
+    BEHIND = 0.7
+    KEPT = 10
+    REDRAWN, NUDGED, LEAST_SPREAD = 1.5, 0.5, 0.2
+
+
+class Hypotheses(NamedTuple):
+    """The rows of a table of (arms, hypotheses). The first hypothesis of each arm is its likeliest."""
+
+    chance: Array
+    mean: Array
+    worth: Array
+    m2: Array
+    # The average level at which its rewards were seen.
+    seen_at: Array
+    # The share of its worth that comes from restricted decisions.
+    paired: Array
+    kind: Array
+    # When the change was, in seconds and in decisions.
+    time: Array
+    born: Array
+    # The belief before the change: its centre on the link less the level, and its width there; 0 if there was none.
+    before: Array
+    before_width: Array
+
+
+def kept_hypotheses(arms: int) -> int:
+    return 10 if arms <= 128 else 4 if arms <= 4096 else 2
+
+
+def blank_hypotheses(scale: Scale, arms: int, kept: int) -> Array:
+    table = np.zeros((len(Hypotheses._fields), arms, kept))
+    rows = Hypotheses(*table)
+    rows.chance[:, 0], rows.kind[:] = 1, SETTLED
+    rows.mean[:], rows.worth[:] = scale.blank
+    return table
+
+
+class Population(NamedTuple):
+    """How the arms lie on the link."""
+
+    centre: float
+    spread: float
+
+    @classmethod
+    def of(cls, link: Array, precision: Array, step: float) -> "Population":
+        # An arm counts fully once it is known to about a natural step.
+        say = precision / (precision + 4 / step**2) + 1e-300
+        centre = float(say @ link / say.sum())
+        spread = np.sqrt(say @ (link - centre) ** 2 / say.sum())
+        return cls(centre, float(np.hypot(spread, Hazard.LEAST_SPREAD * step)))
+
+
+def hazards(changes: Array, exposure: Array) -> Array:
+    """Each arm's rate of each kind: a Gamma posterior around the rate of all arms, itself one around the prior."""
+    prior = Hazard.PRIOR / len(changes) ** Hazard.SHARED
+    pooled = (Hazard.PRIOR_CHANGES + changes.sum(axis=0)) / (Hazard.PRIOR_CHANGES / prior + exposure.sum(axis=0))
+    return np.asarray((1 + changes) / (1 / pooled + exposure))
+
+
+def with_newborn(
+    table: Array, expected: Array, scale: Scale, noise: Array, population: Population, level: float
+) -> Array:
+    """The table with a hypothesis more for each kind, of which each arm is `expected` to have had that many changes."""
+    top, new = Hypotheses(*table[:, :, 0]), np.empty((*table.shape[:2], len(Kind)))
+    rows, link = Hypotheses(*new), scale.link(top.mean)
+    width = 1 / np.sqrt(top.worth * scale.information(top.mean, noise) + 1e-300)
+
+    centres, widths = np.empty((2, len(link), len(Kind)))
+    centres[:], widths[:] = link[:, None], width[:, None]
+    redrawn = [Kind.REDRAWN, Kind.RESHUFFLED]
+    centres[:, redrawn], widths[:, redrawn] = population.centre, Hazard.REDRAWN * population.spread
+    widths[:, Kind.NUDGED] = np.hypot(width, Hazard.NUDGED * population.spread)
+    centres[:, Kind.BACK], widths[:, Kind.BACK] = (
+        top.before + level,
+        np.hypot(top.before_width, 0.1 * population.spread),
+    )
+    centres[:, Kind.LEFT_BEHIND] += top.seen_at - level
+    widths[:, Kind.LEFT_BEHIND] = np.hypot(width, Hazard.BEHIND * (top.seen_at - level))
+    rows.mean[:], rows.worth[:] = scale.belief(centres, widths, noise[:, None])
+    rows.mean[:, Kind.ANYTHING], rows.worth[:, Kind.ANYTHING] = scale.vague(top.mean)
+
+    total = expected.sum(axis=1, keepdims=True)
+    rows.chance[:] = expected / (1 + total)
+    rows.m2[:], rows.seen_at[:], rows.kind[:] = noise[:, None] * np.maximum(rows.worth - 1, 0), level, KINDS
+    rows.before[:], rows.before_width[:] = (link - level)[:, None], width[:, None]
+    rows.time[:] = rows.born[:] = rows.paired[:] = 0
+    both = np.concatenate([table, new], axis=2)
+    both[0, :, : table.shape[2]] /= 1 + total
+    return both
+
+
+def likeliest(table: Array, kept: int) -> Array:
+    order = np.argsort(-table[0], axis=1)[:, :kept]
+    table = table[:, np.arange(len(order))[:, None], order]
+    table[0] /= table[0].sum(axis=1, keepdims=True)
+    return table

@@ -1,0 +1,130 @@
+"""What is reported of each arm. It is less sure than the beliefs that traffic follows, for five reasons.
+
+An arm may have changed since it was last pulled; two arms may be equal, and the result is looked at again and again;
+the level is only roughly known; a rare, large reward may not have been seen yet; and rewards may be still to come.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from brigand.common.live.inference.allocation import Allocation, with_doubt
+from brigand.common.live.inference.beliefs import Beliefs
+from brigand.common.live.inference.changepoints import Hypotheses, Kind
+from brigand.common.results_builder import Estimates
+from brigand.common.stats.evidence import Array
+from brigand.common.stats.posteriors import Posterior
+from brigand.common.stats.quadrature import chances_of_best, distinct, expected_losses
+
+
+class Caution:
+    # An arm that has changed has at least this chance of having gone back since it was last pulled.
+    GONE_BACK = 0.02
+    # The standard deviation, in natural steps of the link, of the difference between arms that are not equal.
+    DIFFERENCE = 0.3
+    # An interval covers every hypothesis with at least this chance.
+    PLAUSIBLE = 0.05
+    # One reward more, x times the rarest seen, has a chance of 1 / (1 + x). Intervals allow for this x.
+    PRIZE = 20.0
+    # The level's variance counts this many times, since a random walk lags behind a smooth swing.
+    LAG = 3.0
+    # The chance that an arm has a lot more rewards still to come than the leader has.
+    SLOWER = 0.3
+
+
+def estimates(
+    beliefs: Beliefs,
+    allocation: Allocation,
+    slots: Array,
+    active: Array,
+    extremes: tuple[float, float],
+    to_come: Array,
+    lateness: Array,
+) -> Estimates | None:
+    """`to_come` bounds what rewards that are still to come may add to each arm's mean, and `lateness` is the
+    variance that the delays add to it; both on the scale.
+    """
+    scale, model, present, evidence = beliefs.scale, beliefs.scale.model, beliefs.present, allocation.evidence
+    posterior, pulled = model.posterior(evidence, allocation.priors), evidence.pulls > 0
+    if not pulled[active].any():
+        return None
+    # Scores are the posterior's units, in which more is better.
+    per_score = scale.unit if scale.linear else 1.0
+    scores = posterior.mean
+    leader = int(active[np.where(pulled, scores, -np.inf)[active].argmax()])
+    worth, gaps = np.maximum(evidence.pulls, 1), np.maximum(scores[leader] - scores, 1e-300)
+    worse, better = _prizes(beliefs, slots[pulled], extremes)
+    to_come = np.maximum(scale.sign * to_come, 0)
+    late = lateness / scale.slope(present.mean[slots]) ** 2
+    posterior = _widened(posterior, late)
+
+    chance, centre, width = beliefs.bells(slots)
+    chance[:, Kind.BACK - len(Kind)] += Caution.GONE_BACK * (Hypotheses(*beliefs.hypotheses).before_width[slots, 0] > 0)
+    chance /= chance.sum(axis=1, keepdims=True)
+    p_best = np.zeros(len(slots))
+    p_best[active] = chances_of_best(posterior[active].with_variance_floor(), points=128)
+    if len(active) > 1:
+        p_best[active] = with_doubt(p_best[active], chance[active], centre[active], width[active])
+        overtaking = _ties(posterior, leader, present.step) / (len(active) - 1)
+        overtaking = overtaking / (1 + overtaking) + better / (better + worth * gaps)
+        overtaking += worse / (worse + worth[leader] * gaps) / (len(active) - 1)
+        overtaking += 2 * Caution.SLOWER * np.maximum(1 - gaps / np.maximum(to_come, gaps), 0)
+        overtaking *= np.isin(np.arange(len(slots)), active) & (p_best < p_best[leader])
+        moved = overtaking / max(overtaking.sum(), 1) * (p_best[leader] - p_best) / 2
+        p_best += moved
+        p_best[leader] -= moved.sum()
+
+    level = Caution.LAG * beliefs.level.variance * present.step**2
+    widened = _widened(posterior, level)
+    first, kinds, _ = distinct(widened.parameters)
+    low, high = (widened[first].quantile(end)[kinds] for end in (0.025, 0.975))
+    plausible, reach = chance[:, 1:] >= Caution.PLAUSIBLE, 1.96 * np.sqrt(width[:, 1:] ** 2 + level)
+    low = np.minimum(low, np.where(plausible, scale.inverse(centre[:, 1:] - reach), np.inf).min(axis=1))
+    high = np.maximum(high, np.where(plausible, scale.inverse(centre[:, 1:] + reach), -np.inf).max(axis=1))
+    if not scale.linear:
+        # An arm that has hardly ever failed, or hardly ever worked, may always do so.
+        low, high = np.where(worth * scores < 3, 0, low), np.where(worth * (1 - scores) < 3, 1, high)
+    ends = np.array([low - Caution.PRIZE * worse / worth, high + Caution.PRIZE * better / worth + to_come])
+
+    intervals = np.sort(model.to_reward(ends), axis=0).T * per_score
+    means = model.to_reward(scores) * per_score
+    least, most = model.low, model.high
+    if scale.linear:
+        # Rewards that have all had one sign, as times and prices have, are taken to keep it.
+        means = np.clip(means, *extremes)
+        least, most = 0 if extremes[0] >= 0 else least, 0 if extremes[1] <= 0 > extremes[0] else most
+    loss = expected_losses(posterior[active])[active.searchsorted(leader)] * scale.unit
+    return Estimates(
+        leader, np.where(pulled, means, np.nan), intervals.clip(least, most), p_best.round(12), float(loss)
+    )
+
+
+def _widened(posterior: Posterior, variance: Array | float) -> Posterior:
+    """With this much more variance on the link."""
+    factor: Any = 1 / (1 + np.minimum(variance / posterior.location_scale()[1] ** 2, posterior.effective_sample_size()))
+    return posterior.sharpened(factor)
+
+
+def _ties(posterior: Posterior, leader: int, step: float) -> Array:
+    """The Bayes factor for each arm's being equal to the leader.
+
+    Its inverse is the statistic of a mixture sequential test (Robbins, 1970), so however often equal arms are looked
+    at, it falls to 1/x with a chance of at most 1/x.
+    """
+    centre, width = posterior.location_scale()
+    variance = width**2 + width[leader] ** 2
+    narrowing = (Caution.DIFFERENCE * step) ** 2 / variance
+    z = np.minimum((centre[leader] - centre) / np.sqrt(variance), 1e3)
+    return np.asarray(np.sqrt(1 + narrowing) * np.exp(-0.5 * z**2 * narrowing / (1 + narrowing)))
+
+
+def _prizes(beliefs: Beliefs, slots: Array, extremes: tuple[float, float]) -> tuple[float, float]:
+    """How far the worst and the best reward lie beyond what the arms' means and noise account for, in scores."""
+    scale, present = beliefs.scale, beliefs.present
+    if not scale.linear:
+        return 0.0, 0.0
+    # Where rewards begin at exactly 0, as revenue does, the noise itself is made of such prizes.
+    usual = (1 if 0 in extremes else 4) * np.sqrt(present.noise[slots])
+    below = max(float((present.mean[slots] - usual).min()) - extremes[0] / scale.unit, 0)
+    above = max(extremes[1] / scale.unit - float((present.mean[slots] + usual).max()), 0)
+    return (below, above) if scale.sign > 0 else (above, below)

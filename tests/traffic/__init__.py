@@ -1,0 +1,1 @@
+"""Live traffic on a simulated clock, for the tests and the benchmarks."""
