@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from brigand.cli import families, fleet, lab
+from brigand.cli import families, fleet, gateway, lab
 from brigand.common.errors import BrigandError, InputError
 
 UNWINDING_S = 5
@@ -24,6 +24,7 @@ app = typer.Typer(
 )
 app.add_typer(lab.app)
 app.add_typer(fleet.app)
+app.add_typer(gateway.app)
 app.add_typer(families.app, name="family")
 
 

@@ -1,0 +1,1 @@
+"""Live traffic for any language: an HTTP face on Agent."""
