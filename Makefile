@@ -2,13 +2,17 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: run test lint bench proto
+.PHONY: run test test-slow lint bench proto
 
 run: $(VENV)/.installed
 	$(BIN)/brigand run
 
 test: $(VENV)/.test
-	$(BIN)/pytest -n 2 --dist loadgroup
+	$(BIN)/pytest -n 2 --dist loadgroup -m 'not slow'
+
+# The rest: containers, browsers, clusters, web servers and long runs.
+test-slow: $(VENV)/.test
+	$(BIN)/pytest -n 2 --dist loadgroup -m slow
 
 lint: $(VENV)/.test $(VENV)/.ray $(VENV)/.lint
 	$(BIN)/ruff check .

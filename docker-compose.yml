@@ -28,7 +28,7 @@ services:
       - advertise_pages=127.0.0.1:${PAGE_PORT:-7071}
     restart: on-failure:3
     ports: ["127.0.0.1:${PAGE_PORT:-7071}:7071"]
-    volumes: ["data:/data", "priors:/priors:ro", "join:/join:ro", *code]
+    volumes: ["data:/data", "priors:/priors:ro", "join:/join:ro", "live:/live", *code]
 
   agent:
     <<: *brigand
@@ -90,6 +90,26 @@ services:
     command: [priors]
     volumes: ["priors:/data", "join:/join:ro", *code]
 
+  # `docker compose up traffic` starts these two and the server, and runs until it is stopped.
+  gateway:
+    <<: *brigand
+    profiles: [live]
+    command: [gateway]
+    depends_on: [server]
+    healthcheck: {disable: true}
+    ports: ["127.0.0.1:${GATEWAY_PORT:-7073}:7073"]
+    volumes: ["live:/live", *code]
+
+  traffic:
+    <<: *brigand
+    profiles: [live]
+    command: [traffic]
+    # So that it gets the signal to stop.
+    init: true
+    depends_on: [gateway]
+    healthcheck: {disable: true}
+    volumes: ["live:/live:ro", *code]
+
 secrets:
   # No secret, but the one kind of mount for which every Compose takes any path, and makes no folder of a mistyped one.
   arms:
@@ -100,5 +120,7 @@ secrets:
 volumes:
   data:
   priors:
+  # The gateway's agent.url and its state.
+  live:
   # All that agents see of the server: agent.url, and the experiment's name.
   join:

@@ -5,7 +5,7 @@ import importlib
 import resource
 from pathlib import Path
 
-SPEED = ["decisions", "rounds", "syncs", "startup", "simulation", "scaling"]
+SPEED = ["decisions", "rounds", "syncs", "startup", "simulation", "scaling", "tables", "gateway"]
 STATISTICS = ["regret", "search", "traffic", "families"]
 
 if __name__ == "__main__":

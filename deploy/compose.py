@@ -17,11 +17,13 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from brigand.common.errors import BrigandError, ExperimentError, InputError, NotFoundError
+from brigand.common.files import write_private
 from brigand.common.rpc.client import Client
 from brigand.common.spec.options import own_algorithms
 from brigand.common.spec.validation import gather_options
 
 DATA, PRIORS, JOIN, CODE, RESULTS = map(Path, ("/data", "/priors", "/join", "/code", "/results"))
+LIVE = Path("/live")
 NOTICE, AGENT_URL = JOIN / "experiment", JOIN / "agent.url"
 POLL_S = 0.1
 # Agents also fail when the experiment does, and then its own word on the cause is worth waiting for.
@@ -33,7 +35,16 @@ def server(spec: str = "", **options: object) -> int:
     code = {"rule": given.get("rule"), "algorithm": ",".join(own_algorithms(given.get("algorithm")))}
     options = {key: value for key, value in (options | code).items() if value}
     options |= {"data": DATA, "listen": "0.0.0.0:7070", "advertise": "server:7070", "pages": "0.0.0.0:7071"}
-    done = _when_to_stop_serving()
+    experiment_is_over = _when_to_stop_serving()
+
+    def done() -> bool:
+        """Never while there is a gateway, which also gets the agents' URL from here."""
+        if not _is_locked(LIVE):
+            return experiment_is_over()
+        if (DATA / "agent.url").exists():
+            write_private(LIVE / "agent.url", (DATA / "agent.url").read_bytes())
+        return False
+
     # Compose does not tell a service which profiles are on, so the server starts again if the prior service appears.
     if not _is_locked(PRIORS):
         status = _brigand("server", until=lambda: done() or _is_locked(PRIORS), options=options)
@@ -46,6 +57,19 @@ def priors() -> int:
     _lock(DATA)
     options = {"data": DATA, "listen": "0.0.0.0:7072", "advertise": "priors:7072"}
     return _brigand("family", "serve", until=_when_to_stop_serving(), options=options)
+
+
+def gateway() -> int:
+    _lock(LIVE)
+    _wait(until=(LIVE / "agent.url").exists)
+    options = {"server": LIVE / "agent.url", "listen": "0.0.0.0:7073", "state": LIVE / "state"}
+    return _brigand("gateway", "--insecure", until=lambda: False, options=options)
+
+
+def traffic() -> int:
+    _wait(until=(LIVE / "agent.url").exists)
+    script = Path(__file__).with_name("traffic.py")
+    os.execv(sys.executable, ["python", script, "--server", LIVE / "agent.url", "--gateway", "http://gateway:7073"])
 
 
 def agent(spec: str = "", **options: object) -> int:
@@ -193,7 +217,9 @@ def _wait(*, until: Callable[[], bool]) -> None:
 
 
 def main(role: str, *settings: str) -> int:
-    roles: dict[str, Callable[..., int]] = {play.__name__: play for play in (server, priors, agent, experiment)}
+    roles: dict[str, Callable[..., int]] = {
+        play.__name__: play for play in (server, priors, gateway, traffic, agent, experiment)
+    }
     pairs = (setting.split("=", 1) for setting in settings)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
     try:

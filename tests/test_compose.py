@@ -23,7 +23,11 @@ def works(*command):
     return shutil.which(command[0]) and subprocess.run(command, capture_output=True).returncode == 0
 
 
-pytestmark = [INTERFACES, pytest.mark.skipif(not works("docker", "info"), reason="there is no Docker engine")]
+pytestmark = [
+    INTERFACES,
+    pytest.mark.slow,
+    pytest.mark.skipif(not works("docker", "info"), reason="there is no Docker engine"),
+]
 
 USER = os.getuid() or 1234
 # Calls wait for the file `go`, and each agent says when it has made its first.
@@ -113,7 +117,7 @@ def project(tmp_path_factory):
         project("build", "server")
         yield project
     finally:
-        project("--profile", "priors", "down", "--volumes")
+        project("--profile", "priors", "--profile", "live", "down", "--volumes")
         # Not by `down --rmi`, which can leave an image that has several names.
         for image in docker("images", "--format={{.Repository}}", f"{project.name}*").split():
             docker("rmi", image)
@@ -122,7 +126,7 @@ def project(tmp_path_factory):
 @pytest.fixture
 def compose(project):
     yield project
-    project("--profile", "priors", "stop")
+    project("--profile", "priors", "--profile", "live", "stop")
 
 
 def test_up_plays_the_demo_and_returns_and_a_second_up_plays_another(compose):
@@ -245,3 +249,17 @@ def test_a_spec_file_gives_a_series_of_tasks_and_its_agents(compose):
     [summary] = json.loads((compose.results / "weeks/summary.json").read_text())
     simulated = brigand.simulate(compose.folder / "weeks.toml", runs=1)
     assert (summary["tasks"], summary["regret"]) == (3, simulated.regret)
+
+
+def test_the_live_profile_serves_demo_traffic_and_the_hosts_own_calls(compose):
+    port = free_port()
+    compose("--profile", "live", "up", "--detach", "traffic", GATEWAY_PORT=port)
+    eventually(lambda: "Sending" in compose("--profile", "live", "logs", "traffic"))
+    eventually(lambda: sum(compose.status("demo").pulls.values()) > 50)
+    secret = re.search("//(.*)@", compose.on_server("cat", "/data/agent.url"))[1]
+    address = f"http://127.0.0.1:{port}/v1/experiments/demo/choose"
+    request = urllib.request.Request(address, b"{}", {"Authorization": f"Bearer {secret}"})
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as answer:
+        assert json.load(answer)["arm"] in compose.status("demo").pulls
+    link = compose.on_server("cat", "/data/page.url").strip()
+    assert "demo" in page_at(link, certificate=compose.on_server("cat", "/data/certificate.pem"))

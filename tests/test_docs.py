@@ -19,6 +19,7 @@ ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r'^```(\w+)(?: title="(.+)")?\n((?s:.*?))^```', re.MULTILINE)
 # The reader's own server may be on the default port.
+GATEWAY_PORT = free_port()
 PRELUDE = """set -e
 brigand() {{
     if [ "$1" = server ]; then set -- "$@" --listen 127.0.0.1:{port} --pages 127.0.0.1:0; fi
@@ -28,7 +29,8 @@ brigand() {{
 
 
 def runnable(page):
-    return [block for block in BLOCK.findall(page.read_text()) if block[1] or block[0] in ("sh", "python")]
+    text = page.read_text().replace("7073", str(GATEWAY_PORT))
+    return [block for block in BLOCK.findall(text) if block[1] or block[0] in ("sh", "python")]
 
 
 @pytest.mark.parametrize("page", list(filter(runnable, PAGES)), ids=lambda page: page.name)

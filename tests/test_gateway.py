@@ -267,7 +267,7 @@ def test_schemathesis_finds_no_server_error_and_no_answer_that_is_not_described(
 
 def test_the_demo_traffic(spawn, server):
     gateway = GatewayProcess(spawn, server.agent_file)
-    script = Path(__file__).parent.parent / "examples/traffic.py"
+    script = Path(__file__).parent.parent / "deploy/traffic.py"
     traffic = spawn("--server", server.agent_file, "--gateway", gateway.url, command=[sys.executable, script])
     assert "Sending" in traffic.stdout.readline(), traffic.stderr.read()
     eventually(lambda: totals(server, "demo")[0].total() > 10)

@@ -8,7 +8,9 @@ import yaml
 from conftest import cli
 
 MANIFESTS = sorted(Path(__file__).parents[1].glob("deploy/kubernetes/*.yaml"))
-RESOURCES = {found["kind"]: found for path in MANIFESTS for found in yaml.safe_load_all(path.read_text())}
+FOUND = [found for path in MANIFESTS for found in yaml.safe_load_all(path.read_text())]
+# Of the two Services, this has the server's.
+RESOURCES = {found["kind"]: found for found in FOUND}
 VERSIONS = ("1.31", "1.37")
 
 
@@ -17,9 +19,9 @@ def pod_of(kind):
 
 
 @pytest.mark.parametrize("version", VERSIONS)
-@pytest.mark.parametrize("kind", ["Service", "StatefulSet", "Job"])
-def test_each_resource_fits_the_schema(kind, version):
-    assert kubernetes_validate.validate(RESOURCES[kind], version, strict=True).startswith(version)
+@pytest.mark.parametrize("resource", FOUND, ids=lambda found: f"{found['kind']} {found['metadata']['name']}")
+def test_each_resource_fits_the_schema(resource, version):
+    assert kubernetes_validate.validate(resource, version, strict=True).startswith(version)
 
 
 def test_the_schema_check_notices_a_misspelt_key():
@@ -40,7 +42,7 @@ def test_the_advertised_address_leads_to_the_server_and_to_no_agent():
     assert not selector <= pod_of("Job")["metadata"]["labels"].items()
 
 
-@pytest.mark.parametrize("kind", ["StatefulSet", "Job"])
+@pytest.mark.parametrize("kind", ["StatefulSet", "Job", "Deployment"])
 def test_brigand_knows_every_option(kind):
     [container] = pod_of(kind)["spec"]["containers"]
     assert f"Usage: brigand {container['args'][0]}" in cli(*container["args"], "--help").stdout
