@@ -1,0 +1,163 @@
+"""What the result says of contexts, worked out on a sample of recent visitors."""
+
+from typing import Any, NamedTuple, TypedDict
+
+import numpy as np
+
+from brigand.common.live.context.basis import ABSENT
+from brigand.common.live.context.encoding import ELIGIBLE, MAX_NUMBER, Labels, eligible_value, unpack
+from brigand.common.live.context.knowledge import Knowledge
+from brigand.common.live.context.policy import ContextPolicy
+from brigand.common.live.context.regression import Fit
+from brigand.common.stats.evidence import Array
+
+
+class Reporting:
+    VISITORS, SHARES_VISITORS = 1_000, 250
+    # A feature matters if its worth is this many standard errors, and this share of the gain of all features together.
+    STANDARD_ERRORS, LEAST_SHARE = 3.0, 0.02
+    # Kinds of visitor are told apart by this many features, and a number by so many ranges of about equal traffic.
+    KINDS, KIND_FEATURES, RANGES = 12, 2, 3
+
+
+class Units(NamedTuple):
+    """reward = origin + sign · score."""
+
+    origin: float
+    sign: int
+    low: float
+    high: float
+
+    def reward(self, score: Any) -> Any:
+        return np.clip(self.origin + self.sign * score, self.low, self.high).tolist()
+
+
+class Gain(TypedDict):
+    estimate: float
+    interval: list[float]
+
+
+class Kind(TypedDict):
+    # A category's value, a number's range in words, or None where the feature is missing.
+    features: dict[str, str | None]
+    share: float
+    arm: str
+    mean: float
+
+
+class ContextFacts(TypedDict):
+    # Those that matter, most first: how much worse a decision would be if the feature were another visitor's.
+    features: dict[str, float]
+    kinds: list[Kind]
+    best_single_arm: str
+    # For each decision: of the leading arm for each visitor, over the best single arm that the visitor may see.
+    gain: Gain
+
+
+class Audience:
+    """Recent visitors, with what each arm is expected to score for each of them."""
+
+    def __init__(self, known: Knowledge, fit: Fit, labels: Labels) -> None:
+        self._known, self._fit, self._rng = known, fit, np.random.default_rng(0)
+        self._labels = known.sample.labels | labels
+        sample, visits = known.sample, known.sample.visits() + 1e-9
+        self._drawn = drawn = (visits.cumsum() / visits.sum()).searchsorted(
+            (np.arange(Reporting.VISITORS) + 0.5) / Reporting.VISITORS
+        )
+        owners, entries = sample.entries
+        listed = entries["feature"] == ELIGIBLE
+        eligible = np.zeros((len(sample.contexts), len(known.arms)), bool)
+        matches = entries["value"][listed, None] == np.array([eligible_value(arm) for arm in known.arms.tolist()])
+        np.logical_or.at(eligible, owners[listed], matches)
+        self.eligible = (eligible | ~eligible.any(axis=1, keepdims=True))[drawn]
+        self._readings = known.basis.readings(sample)[drawn]
+        self.columns = known.basis.columns_of(self._readings)
+        self.scores = self.columns @ fit.weights.T
+        self._leaders = self._best(self.scores)
+
+    def arm_scores(self) -> tuple[Array, Array]:
+        """What each arm would score if every visitor got it, and the covariance of that."""
+        usual = np.tile(self.columns.mean(axis=0), (len(self._known.arms), 1))
+        return self.scores.mean(axis=0), self._fit.covariance(usual)
+
+    def best_score(self) -> float:
+        """If each visitor got the leading arm."""
+        return float(np.take_along_axis(self.scores, self._leaders[:, None], axis=1).mean())
+
+    def shares(self, policy: ContextPolicy) -> Array:
+        """Each arm's mean probability."""
+        shares, sample = np.zeros(len(self._known.arms)), self._known.sample
+        for visitor in range(0, Reporting.VISITORS, Reporting.VISITORS // Reporting.SHARES_VISITORS):
+            arms = np.flatnonzero(self.eligible[visitor])
+            odds = np.array(policy.odds(unpack(sample.contexts[self._drawn[visitor]]), arms.tolist()))
+            shares[arms] += odds / odds.sum()
+        return np.asarray(shares / shares.sum())
+
+    def facts(self, arms: list[str], units: Units, *, informative: bool) -> ContextFacts:
+        """No feature is said to matter unless the context has proved `informative` on rewards that it had not seen."""
+        overall = self.scores.mean(axis=0)
+        gain, error = self._gain_over(self._best(overall))
+        worths = self._worths(gain) if informative and gain > Reporting.STANDARD_ERRORS * error else {}
+        return {
+            "features": {self._label(feature): worth for feature, worth in worths.items()},
+            "kinds": self._kinds(list(worths)[: Reporting.KIND_FEATURES], arms, units) if worths else [],
+            "best_single_arm": arms[overall.argmax()],
+            "gain": {"estimate": gain, "interval": [gain - 1.96 * error, gain + 1.96 * error]},
+        }
+
+    def _best(self, scores: Array) -> Array:
+        return np.asarray(np.where(self.eligible, scores, -np.inf).argmax(axis=1))
+
+    def _gain_over(self, rivals: Array) -> tuple[float, float]:
+        """Of the leaders over these arms, one for each visitor; and its standard error."""
+        arms = np.arange(len(self._known.arms))[:, None]
+        contrast = ((arms == self._leaders) * 1.0 - (arms == rivals)) @ self.columns / len(rivals)
+        return float((contrast * self._fit.weights).sum()), float(np.sqrt(self._fit.covariance(contrast).sum()))
+
+    def _worths(self, gain: float) -> dict[int, float]:
+        """Permutation importance (Breiman, 2001), in score lost by the choice of arm."""
+        basis, worths = self._known.basis, {}
+        others = self._readings[self._rng.permutation(len(self._readings))]
+        for feature in sorted(set(basis.ramps["feature"].tolist()) - {ELIGIBLE}):
+            readings, slots = self._readings.copy(), basis.slot_of_ramp[basis.ramps["feature"] == feature]
+            readings[:, slots] = others[:, slots]
+            worth, error = self._gain_over(self._best(basis.columns_of(readings) @ self._fit.weights.T))
+            if worth > max(Reporting.STANDARD_ERRORS * error, Reporting.LEAST_SHARE * gain):
+                worths[feature] = worth
+        return dict(sorted(worths.items(), key=lambda item: -item[1]))
+
+    def _kinds(self, features: list[int], arms: list[str], units: Units) -> list[Kind]:
+        members: dict[tuple[str | None, ...], list[int]] = {}
+        for visitor, values in enumerate(zip(*map(self._values, features), strict=True)):
+            members.setdefault(values, []).append(visitor)
+        kinds: list[Kind] = []
+        for values, visitors in sorted(members.items(), key=lambda item: -len(item[1]))[: Reporting.KINDS]:
+            arm = int(np.bincount(self._leaders[visitors]).argmax())
+            described = dict(zip(map(self._label, features), values, strict=True))
+            mean = units.reward(self.scores[visitors, arm][self.eligible[visitors, arm]].mean())
+            kinds.append(
+                {"features": described, "share": len(visitors) / len(self.scores), "arm": arms[arm], "mean": mean}
+            )
+        return kinds
+
+    def _values(self, feature: int) -> list[str | None]:
+        """Each visitor's, in words."""
+        basis = self._known.basis
+        readings = self._readings[:, basis.slot_of_ramp[basis.ramps["feature"] == feature]].max(axis=1)
+        present = readings > ABSENT
+        if feature % 2 or not present.any():
+            return [self._label(int(value)) if abs(value) < MAX_NUMBER else None for value in readings.tolist()]
+        numbers = readings[present]
+        if len(distinct := np.unique(numbers)) <= 2 * Reporting.RANGES:
+            starts = distinct
+        else:
+            starts = np.unique(np.quantile(numbers, np.arange(Reporting.RANGES) / Reporting.RANGES, method="lower"))
+        ranges = starts.searchsorted(readings, side="right") - 1
+        ends = [numbers[ranges[present] == number].max() for number in range(len(starts))]
+        words = [
+            f"{start:.4g}" + (f" to {end:.4g}" if end > start else "") for start, end in zip(starts, ends, strict=True)
+        ]
+        return [words[number] if number >= 0 else None for number in ranges.tolist()]
+
+    def _label(self, key: int) -> str:
+        return self._labels.get(key, f"#{key:x}")

@@ -1,0 +1,158 @@
+"""Notices when an arm's scores leave what the regression predicts, by sums of its errors over several spans of time."""
+
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from brigand.common.live.context.regression import Fit, Sums
+from brigand.common.stats.evidence import Array
+
+# Under a reward window, time is counted in periods of this share of it, and of at least a second.
+PERIODS_PER_WINDOW = 16
+
+
+class Detection:
+    # How many decisions each sum looks back.
+    MEMORIES = 16.0 * 4 ** np.arange(7)
+    # In standard errors. An arm at 99% that starts to fail every call gets there in 13 calls.
+    THRESHOLD = 5.0
+    # The correlation that is allowed for among the errors of the predictions themselves.
+    CORRELATION = 0.5
+    # Shares of traffic that look for a change: one spread over all arms, and one for each arm that has fallen. The
+    # latter fades over so many decisions, and grows with the signs of a recovery.
+    PROBES, FALLEN_PROBES, FALLEN_MEMORY, MOST_PROBES = 0.001, 0.002, 100_000, 0.1
+    # A change is noticed as a mean over contexts, and over times before it too, so the truth may be well beyond it.
+    # These times its square are the variances of the change in the arm's level, and in how it depends on the context.
+    LEVEL_DRIFT, CONTEXT_DRIFT = 4.0, 2.0
+    # A fall is believed with the say of this many outcomes, lest the arm be tried again as if it were new.
+    FALL_OUTCOMES = 16
+
+
+class Change(NamedTuple):
+    arm: int
+    size: float
+    # Whether the other arms have moved with it.
+    common: bool
+
+
+@dataclass
+class Detector:
+    # Count, Σ error, Σ error² and Σ the prediction's standard deviation, by arm and memory.
+    errors: Array
+    # Decisions since each arm fell; infinite if it never has.
+    fallen_for: Array
+    # Under a reward window: the errors of the periods that may still get rewards, by arm and age; the newest of these
+    # periods; and for each arm, the last period that is left out because the arm changed in it or since.
+    unripe: Array
+    period: Array
+    ignored_until: Array
+
+    @classmethod
+    def empty(cls, arms: int) -> Self:
+        errors, unripe = np.zeros((4, arms, len(Detection.MEMORIES))), np.zeros((4, arms, PERIODS_PER_WINDOW + 2))
+        return cls(errors, np.full(arms, np.inf), unripe, np.zeros(1, np.int64), np.full(arms, -1))
+
+    def taken(self, arms: Array) -> "Detector":
+        """For these arms, of which -1 is a new one."""
+        new = self.empty(1)
+        errors, unripe = np.hstack([self.errors, new.errors]), np.hstack([self.unripe, new.unripe])
+        fallen_for, ignored = np.append(self.fallen_for, np.inf), np.append(self.ignored_until, -1)
+        return Detector(errors[:, arms], fallen_for[arms], unripe[:, arms], self.period, ignored[arms])
+
+    def encode(self) -> bytes:
+        by_arm = [*self.errors, *self.unripe, self.fallen_for, self.ignored_until]
+        return np.append(self.period, np.column_stack(by_arm)).astype("<f8").tobytes()
+
+    @classmethod
+    def decode(cls, data: bytes) -> Self:
+        numbers, split = np.frombuffer(data, "<f8"), 4 * len(Detection.MEMORIES)
+        table = numbers[1:].reshape(-1, split + 4 * (PERIODS_PER_WINDOW + 2) + 2).copy()
+        errors, unripe = (
+            part.reshape(len(table), 4, -1).swapaxes(0, 1) for part in (table[:, :split], table[:, split:-2])
+        )
+        return cls(errors, table[:, -2], unripe, numbers[:1].astype(np.int64), table[:, -1].astype(np.int64))
+
+    def add(self, arms: Array, errors: Array, periods: Array, now: int) -> None:
+        """`errors` has the four sums for each row. `now` is the present period, or 0 with no reward window."""
+        if not now:
+            return self._add_ripe(np.array([np.bincount(arms, each, len(self.fallen_for)) for each in errors]))
+        ages = self.unripe.shape[2]
+        if passed := min(max(now - int(self.period[0]), 0), ages):
+            self._add_ripe(self.unripe[:, :, -passed:].sum(axis=2))
+            self.unripe = np.pad(self.unripe[:, :, :-passed], ((0, 0), (0, 0), (passed, 0)))
+            self.period = np.array([now])
+        cells = arms * ages + (now - periods.astype(np.int64)).clip(0, ages - 1)
+        self.unripe += np.reshape([np.bincount(cells, each, self.unripe[0].size) for each in errors], self.unripe.shape)
+        return None
+
+    def _add_ripe(self, errors: Array) -> None:
+        """A batch is taken to be spread evenly over its decisions."""
+        if (count := errors[0].sum()) > 0:
+            age = count / Detection.MEMORIES
+            self.errors = self.errors * np.exp(-age) + errors[:, :, None] * (-np.expm1(-age) / age)
+            self.fallen_for = self.fallen_for + count
+
+    def scores(self, fit: Fit) -> Array:
+        """By arm and memory, in standard errors. The errors' own squares count, so no one outlier scores over √2."""
+        count, total, squares, doubt = self.errors
+        noise = np.maximum(count * fit.noise[:, None], squares / 2)
+        scores = total / np.sqrt(noise + Detection.CORRELATION * doubt**2 + 1e-300)
+        if self.period[0]:
+            # Rewards still to come make predictions too low, so a rise means something only after a fall.
+            scores[np.isinf(self.fallen_for)[:, None] & (scores > 0)] = 0
+        return np.asarray(scores)
+
+    def change(self, scores: Array) -> Change | None:
+        sizes = np.abs(scores)
+        if sizes.max() < Detection.THRESHOLD:
+            return None
+        # The shortest memory that shows it is the least diluted by what came before.
+        arm = sizes.max(axis=1).argmax()
+        memory = (sizes[arm] >= Detection.THRESHOLD - 1).argmax()
+        count, total, _, _ = self.errors[:, arm, memory]
+        others, their_total, their_squares, _ = np.delete(self.errors[:, :, memory], arm, axis=1).sum(axis=1)
+        # The others are nearer to its change than to none, and by two standard errors.
+        common = their_total * np.sign(total) > max(others * abs(total / count) / 2, np.sqrt(2 * abs(their_squares)))
+        return Change(
+            int(arm), float((total + their_total) / (count + others) if common else total / count), bool(common)
+        )
+
+    def follow(self, change: Change, fit: Fit, sums: Sums, groups: int) -> None:
+        """Move the sums to what `fit` predicted plus the change, and make them forget what it puts in doubt."""
+        arm, size, noise, everyone = change.arm, change.size, fit.noise, np.arange(len(fit.noise))
+        level, context = np.zeros((2, sums.gram.shape[1]))
+        level[0], context[1:] = size**2, Detection.CONTEXT_DRIFT * size**2 / max(groups - 1, 1)
+        usual = np.append(1, sums.gram[arm, 0, 1:] / max(sums.counts[arm], 1))
+        means = fit.averages + size
+        # Arms that each fall in the contexts where they led look like a fall of all, so that too loosens the weights.
+        changed = everyone if change.common else everyone[[arm]]
+        for each in changed:
+            sums.shift(each, means[each] - sums.moments[each, 0] / max(sums.counts[each], 1e-9))
+            sums.loosen(each, (context + (not change.common) * Detection.LEVEL_DRIFT * level) / noise[each])
+        self.errors[:, changed] = self.unripe[:, changed] = 0
+        if self.period[0]:
+            self.ignored_until[changed] = self.period[0]
+        if change.common:
+            return
+        if size < 0:
+            count = np.full(1, Detection.FALL_OUTCOMES)
+            sums.add(arm, usual[None], count, count * means[arm], count * (means[arm] ** 2 + noise[arm]))
+            self.fallen_for[arm] = 0
+        elif np.isfinite(self.fallen_for[arm]):
+            # It has recovered, and what it did while it was down would only hold it back.
+            sums.decay(0, arm)
+        else:
+            # Arms with little traffic may have risen with it, unseen.
+            for other in np.delete(everyone, arm).tolist():
+                sums.loosen(other, level / noise[other])
+
+    def probes(self, scores: Array) -> Array:
+        """Each arm's least share. It moves by doubling, so that it is seldom a reason to draw decisions afresh."""
+        # The odds of a recovery grow as exp(score² / 2).
+        hope = np.floor(scores.max(axis=1).clip(0, Detection.THRESHOLD) ** 2 / 2 / np.log(2))
+        fading = np.floor(np.log2(1 + self.fallen_for / Detection.FALLEN_MEMORY) / 2)
+        fallen = Detection.FALLEN_PROBES * 2 ** (hope - fading)
+        return np.asarray(
+            Detection.PROBES / max(len(fallen), 1) + fallen / max(1, fallen.sum() / Detection.MOST_PROBES)
+        )

@@ -1,0 +1,268 @@
+"""Learns how scores depend on the context: tables go in, and a posterior comes out. A score is better when higher."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from brigand.common.live.context.basis import Basis, most_columns
+from brigand.common.live.context.changes import PERIODS_PER_WINDOW, Change
+from brigand.common.live.context.knowledge import CHANGE, Knowledge
+from brigand.common.live.context.regression import Fit, Sums, fit
+from brigand.common.live.context.table import ContextTable, merged
+from brigand.common.stats.evidence import Array
+
+
+class Learning:
+    # Rows are taken in when the arms' outcomes have grown by this share on average. Half of it makes a twentieth fewer
+    # errors, for twice the fits. They wait no longer than any of the other limits.
+    GROWTH = 0.1
+    MOST_WAITING_OUTCOMES, MOST_WAITING_ROWS, MOST_WAITING_TABLES, LONGEST_WAIT_S = 20_000, 8_192, 1_024, 3_600
+    # Up to the second of these many outcomes all rows are kept, and the basis is made afresh whenever they double.
+    FIRST_BASIS, LAST_BASIS = 16, 4_096
+    SAMPLE_ROWS, CHANGES_KEPT, LABELLED_COUNT = 1_024, 50, 20
+    # In outcomes. It lets a change that is too slow to be noticed come through in the end.
+    HALF_LIFE = 5_000_000
+    # The context has all the say for this many outcomes an arm, which is while any policy would explore.
+    TRIAL = 100
+    # After that it has none below the first of these log Bayes factors, and all from the second.
+    SOME_EVIDENCE, FULL_EVIDENCE = 0.5, 2.5
+    # The evidence has a floor, so that a feature which comes to matter is soon heard. At the top it stays: once each
+    # visitor gets the best arm, the rewards no longer show what the others would have done.
+    LEAST_EVIDENCE, SETTLED = -1.5, 15.0
+
+
+def period_of(time: Array, window: float) -> Array:
+    """Never 0 under a reward window, and always 0 without."""
+    return np.asarray(time // max(window / PERIODS_PER_WINDOW, 1) + 1 if window else time * 0).astype(np.int64)
+
+
+class ContextLearner:
+    """Invariant: each row that was added is in `known` or in `waiting`, and `_fit`, if set, is that of `known`."""
+
+    def __init__(self, window: float, snapshot: bytes = b"") -> None:
+        self.known = known = Knowledge.decode(snapshot) if snapshot else Knowledge()
+        self._window = window
+        # What silence should count as. `known` takes it up when it next starts its sums afresh.
+        self.silence = known.silence
+        self.waiting: list[ContextTable] = []
+        # Counts the changes to `known`, but for those to its detector's sums.
+        self.revision = 0
+        self._snapshot, self._snapshot_revision = snapshot, 0 if snapshot else -1
+        # For each arm, how many outcomes are waiting.
+        self._growth: Array
+        self._unchecked: list[ContextTable] = []
+        self._fit: Fit | None = None
+        self._forget_waiting()
+        self.set_arms(known.arms)
+
+    def snapshot(self) -> bytes:
+        """`known`, as it was when it last changed."""
+        if self._snapshot_revision != self.revision:
+            self._snapshot, self._snapshot_revision = self.known.encode(), self.revision
+        return self._snapshot
+
+    def is_at(self, snapshot: bytes) -> bool:
+        return self._snapshot_revision == self.revision and self._snapshot == snapshot
+
+    def set_arms(self, arms: Array) -> None:
+        """Learn of these arms, by key, and forget all others."""
+        known = self.known
+        if not np.array_equal(arms, known.arms):
+            number_of = {key: number for number, key in enumerate(known.arms.tolist())}
+            source = np.array([number_of.get(key, -1) for key in arms.tolist()], np.int64)
+            known.sums = known.sums.taken(source, np.arange(len(known.basis.groups)))
+            known.spreads = replace(known.spreads, noise=np.append(known.spreads.noise, 1.0)[source])
+            known.arms, known.detector = arms, known.detector.taken(source)
+            self._growth = np.append(self._growth, 0.0)[source]
+            self._fit, self.revision = None, self.revision + 1
+        self._order = arms.argsort()
+        self.probes = known.detector.probes(np.zeros((len(arms), 1)))
+
+    def rewind(self, detector: bytes) -> None:
+        """Forget the waiting rows, and take up another process's detector for the same knowledge."""
+        self._forget_waiting()
+        self.known.detector = self.known.detector.decode(detector)
+        if self.weight:
+            self.probes = self.known.detector.probes(self.known.detector.scores(self.fit))
+
+    def _forget_waiting(self) -> None:
+        self.waiting, self._unchecked = [], []
+        self._growth, self._waiting_rows = np.zeros(len(self.known.arms)), 0
+
+    @property
+    def fit(self) -> Fit:
+        if self._fit is None:
+            self._fit, _ = fit(self.known.sums, self.known.basis.groups, self.known.spreads)
+        return self._fit
+
+    @property
+    def weight(self) -> float:
+        """The context's say in a decision, from 0 to 1. The rest is the say of the model that knows no context."""
+        known = self.known
+        if not known.basis_outcomes or not known.sums.squares.any():
+            return 0.0
+        if known.outcomes < Learning.TRIAL * len(known.arms):
+            return 1.0
+        share = (known.evidence - Learning.SOME_EVIDENCE) / (Learning.FULL_EVIDENCE - Learning.SOME_EVIDENCE)
+        return min(max(share, 0.0), 1.0)
+
+    @property
+    def review_decisions(self) -> int:
+        """After how many more decisions it may have something to learn."""
+        return int(min(max(Learning.GROWTH / 2 * self.known.outcomes, 8), Learning.MOST_WAITING_ROWS / 2))
+
+    def add(self, table: ContextTable, now: float) -> None:
+        self.waiting.append(table)
+        self._unchecked.append(table)
+        self._waiting_rows += len(table)
+        arms, wanted = self._arms_of(table)
+        news, total, _ = table.scores(self.known.silence)
+        if self._window and (mean := self.known.sums.mean):
+            # A late reward is as much news as the decisions that it takes to earn it.
+            news = np.maximum(news, np.abs(total / mean))
+        self._growth += np.bincount(arms, news * wanted, len(self._growth))
+        if self._waiting_rows >= Learning.MOST_WAITING_ROWS or len(self.waiting) >= Learning.MOST_WAITING_TABLES:
+            self.refresh(now, force=True)
+
+    def refresh(self, now: float, *, force: bool = False) -> None:
+        """Look for a change, and take in the waiting rows if there is one, or if they are enough to matter."""
+        if not self.waiting:
+            return
+        change = self._detect(merged(self._unchecked), now) if self._unchecked and self.weight else None
+        self._unchecked, known = [], self.known
+        if not (
+            force
+            or change
+            or np.log1p(self._growth / (known.sums.counts + 10)).mean() >= Learning.GROWTH
+            or self._growth.sum() >= Learning.MOST_WAITING_OUTCOMES
+            or now - known.updated >= Learning.LONGEST_WAIT_S
+        ):
+            return
+        earlier = self.fit if change else None
+        self._take_in(merged(self.waiting))
+        self._forget_waiting()
+        if change and earlier:
+            self._follow(change, earlier, now)
+        self._fit, known.spreads = fit(known.sums, known.basis.groups, known.spreads)
+        known.updated, self.revision = now, self.revision + 1
+
+    def unlabelled(self) -> list[int]:
+        """The features and values that need their text. One that is rare, as an id or an address is, gets none."""
+        ramps = self.known.basis.ramps
+        common = ramps["usage"] * self.known.outcomes >= Learning.LABELLED_COUNT
+        return list({*ramps["feature"].tolist(), *ramps["key"][common].tolist()} - self.known.sample.labels.keys())
+
+    def numbers_of(self, keys: Array) -> Array:
+        """Of the arms with these keys. An unknown key gets some other arm's."""
+        return np.asarray(self._order[self.known.arms.searchsorted(keys, sorter=self._order) % len(self._order)])
+
+    def _arms_of(self, table: ContextTable) -> tuple[Array, Array]:
+        """Each row's arm, and whether the row is wanted: its arm is in play, and has not changed since."""
+        keys, rows = self.known.arms, table.rows
+        arms = self.numbers_of(rows["arm"])
+        return arms, (keys[arms] == rows["arm"]) & (rows["period"] > self.known.detector.ignored_until[arms])
+
+    def _errors(self, table: ContextTable, predicted: Array, wanted: Array) -> Array:
+        """Each row's count, Σ error and Σ error²."""
+        count, total, squares = table.scores(self.known.silence)
+        errors = total - count * predicted
+        return np.asarray(np.array([count, errors, squares - predicted * (total + errors)]) * wanted)
+
+    def _predicted(self, table: ContextTable, arms: Array) -> Array:
+        return np.asarray((self.known.basis.columns(table) @ self.fit.weights.T)[table.rows["context"], arms])
+
+    def _detect(self, table: ContextTable, now: float) -> Change | None:
+        detector, (arms, wanted) = self.known.detector, self._arms_of(table)
+        columns, predicted, doubt = self.known.basis.columns(table), np.zeros(len(arms)), np.zeros(len(arms))
+        for arm in set(arms.tolist()):
+            rows = np.flatnonzero(arms == arm)
+            seen = columns[table.rows["context"][rows]]
+            spread = seen @ self.fit.roots[arm].T
+            predicted[rows], doubt[rows] = seen @ self.fit.weights[arm], np.sqrt(np.vecdot(spread, spread))
+        errors = self._errors(table, predicted, wanted)
+        detector.add(
+            arms,
+            np.vstack([errors, errors[0] * doubt]),
+            table.rows["period"],
+            int(period_of(np.array(now), self._window)),
+        )
+        scores = detector.scores(self.fit)
+        self.probes = detector.probes(scores)
+        return detector.change(scores)
+
+    def _follow(self, change: Change, earlier: Fit, now: float) -> None:
+        known = self.known
+        known.detector.follow(change, earlier, known.sums, len(np.unique(known.basis.groups)))
+        self.probes = known.detector.probes(known.detector.scores(earlier))
+        if change.common:
+            known.basis_outcomes = max(known.basis_outcomes, Learning.LAST_BASIS)
+            return
+        key, before = known.arms[change.arm], earlier.averages[change.arm]
+        noticed = np.array([(key, now, before, before + change.size)], CHANGE)
+        known.changes = np.append(known.changes, noticed)[-Learning.CHANGES_KEPT :]
+        if known.basis_outcomes < Learning.LAST_BASIS:
+            # A new basis would bring back what has just been forgotten.
+            known.sample = known.sample.where(known.sample.rows["arm"] != key)
+
+    def _take_in(self, table: ContextTable) -> None:
+        known = self.known
+        if known.basis_outcomes and known.evidence < Learning.SETTLED:
+            known.evidence = max(known.evidence + self._log_bayes_factor(table), Learning.LEAST_EVIDENCE)
+        count, labels = float(table.rows["count"].sum()), known.sample.labels | table.labels
+        known.outcomes += count
+        table = self._update_basis(table)
+        named = {*known.basis.ramps["feature"].tolist(), *known.basis.slots}
+        known.sample = replace(known.sample, labels={key: text for key, text in labels.items() if key in named})
+
+        known.sums.decay(0.5 ** (count / Learning.HALF_LIFE))
+        columns, (arms, wanted) = known.basis.columns(table), self._arms_of(table)
+        contexts, scores = table.rows["context"], np.array(table.scores(known.silence))
+        for arm in np.unique(arms[wanted]).tolist():
+            rows = np.flatnonzero(wanted & (arms == arm))
+            known.sums.add(arm, columns[contexts[rows]], *scores[:, rows])
+
+    def _update_basis(self, table: ContextTable) -> ContextTable:
+        """Returns the rows that the sums now lack."""
+        known, arms = self.known, len(self.known.arms)
+        if known.silence != self.silence and known.sums.mean < 0:
+            # Silence was given its value before the rewards' size was known, and has turned out to be no loss.
+            known.basis_outcomes = 0
+        if known.basis_outcomes < Learning.LAST_BASIS:
+            known.sample = merged([known.sample, table])
+            if known.outcomes < max(min(2 * known.basis_outcomes, Learning.LAST_BASIS), Learning.FIRST_BASIS):
+                known.sample = _some_of(known.sample, 4 * Learning.LAST_BASIS)
+                return table
+            table, known.basis_outcomes, known.silence = known.sample, known.outcomes, self.silence
+            known.basis = Basis.of(_some_of(table, 2 * Learning.LAST_BASIS), most_columns(arms))
+            known.sums = Sums.empty(arms, len(known.basis.groups))
+            if known.outcomes >= Learning.LAST_BASIS:
+                known.sample = _some_of(table, Learning.SAMPLE_ROWS)
+            return table
+        # A few rows join the sample, and many replace it.
+        few = table.rows["count"].sum() < Learning.SAMPLE_ROWS
+        known.sample = _some_of(merged([known.sample, table]) if few else table, Learning.SAMPLE_ROWS)
+        known.basis, source = known.basis.extended(known.sample, float(table.rows["count"].sum()), most_columns(arms))
+        if not np.array_equal(source, np.arange(known.sums.gram.shape[1])):
+            known.sums = known.sums.taken(np.arange(arms), source)
+        return table
+
+    def _log_bayes_factor(self, table: ContextTable) -> float:
+        """Of the regression against each arm's mean over all visitors, on rows that neither has seen (Dawid, 1984).
+
+        Where the errors are larger than the noise, as with an outlier or an outage, they stand in for it.
+        """
+        arms, wanted = self._arms_of(table)
+        usual = self.known.sums.gram[:, 0].sum(axis=0)
+        usual /= max(usual[0], 1e-9)
+        counts, _, errors = self._errors(table, self._predicted(table, arms), wanted)
+        plain = self._errors(table, (self.fit.weights @ usual)[arms], wanted)[2]
+        counts, errors, plain = (np.bincount(arms, each, len(self._growth)) for each in (counts, errors, plain))
+        return float(((plain - errors) / np.maximum(self.fit.noise, errors / np.maximum(counts, 1))).sum() / 2)
+
+
+def _some_of(table: ContextTable, rows: int) -> ContextTable:
+    """All rows of evenly spaced contexts, so that about this many are left."""
+    if len(table) <= rows:
+        return table
+    kept = np.flatnonzero(table.rows["context"] * (rows / len(table)) % 1 < rows / len(table))
+    return table.where(kept[-2 * rows :])

@@ -1,0 +1,290 @@
+"""The live model for visitors who differ: a LiveModel that also learns from contexts, and blends the two policies.
+
+Every reward goes to both. While the context has not shown that it tells anything, the probabilities are exactly the
+plain model's; and until the first context, calls are only passed on.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from brigand.common.errors import InputError
+from brigand.common.live import CLEAR_WINNER
+from brigand.common.live.context.encoding import MAX_CONTEXT_ARMS, Encoder, Entries, Labels, eligible_entries, pack
+from brigand.common.live.context.learner import ContextLearner
+from brigand.common.live.context.policy import ContextPolicy
+from brigand.common.live.context.summary import Summary
+from brigand.common.live.context.table import ContextTable, decode_table
+from brigand.common.live.context.tallying import framed, joined_tally, split_observations, split_tally
+from brigand.common.live.model import LiveModel
+from brigand.common.live.observations import Observations, Policy, arm_keys
+from brigand.common.live.tally import Tally
+from brigand.common.results_builder import Estimates
+from brigand.common.stats.evidence import Evidence
+from brigand.proto.experiment_pb2 import Definition
+
+MOST_OFFERS = 4_096
+
+
+class Offer(NamedTuple):
+    """All of a policy that depends only on the eligible arms: probability = fixed + free · odds / Σ odds."""
+
+    slots: list[int]
+    # The same arms, as the learner numbers them.
+    arms: list[int]
+    fixed: list[float]
+    free: float
+    conditions: bytes
+    entries: Entries
+
+
+class ContextualModel(LiveModel):
+    def __init__(
+        self,
+        definition: Definition,
+        retired: Sequence[int] = (),
+        winner: int | None = None,
+        records: Mapping[str, bytes] = {},
+    ) -> None:
+        self._encoder, self._context_uid = Encoder(), definition.uid
+        self._learner: ContextLearner | None = None
+        # The revision in the store, and how many waiting tables are there with it.
+        self._context_stored = -1, 0
+        self._summarized: tuple[object, Summary] | None = None
+        super().__init__(definition, retired, winner, records)
+        if snapshot := records.get("context"):
+            learner, waiting = self._load(snapshot), 0
+            while table := records.get(f"context/{waiting}"):
+                learner.add(decode_table(table), learner.known.updated)
+                waiting += 1
+            self._context_stored = 0, waiting
+
+    def adopt(self, definition: Definition, retired: Sequence[int] = (), winner: int | None = None) -> None:
+        super().adopt(definition, retired, winner)
+        if self._context_uid != definition.uid:
+            self._context_uid, self._learner = definition.uid, None
+        self._sign = -1 if self.reward_model.minimize else 1
+        self._arms_changed = True
+        self._offers: dict[tuple[str, ...] | None, Offer] = {}
+        # What the policies that were last given rest on: nothing but the plain model if it is empty.
+        self._decided_by: tuple[object, ...] = (None,)
+        self._context_policy: ContextPolicy | None = None
+        self._weight, self._summarized = 0.0, None
+
+    def _load(self, snapshot: bytes) -> ContextLearner:
+        self._learner = ContextLearner(self._window, snapshot)
+        self._arms_changed = True
+        return self._learner
+
+    def _current_learner(self) -> ContextLearner:
+        learner = self._learner or self._load(b"")
+        if self._arms_changed:
+            learner.set_arms(arm_keys(self.arms[:MAX_CONTEXT_ARMS]))
+            self._arms_changed = False
+        if self._window:
+            learner.silence = self._sign * self.silence
+        return learner
+
+    def tally(self, observations: Observations) -> Tally:
+        if not any(observations.conditions):
+            return super().tally(observations)
+        labels: Labels = self._encoder.labels(self._learner.unlabelled()) if self._learner else {}
+        plain, rows = split_observations(observations, self.keys, self._sign, self._window, labels)
+        return joined_tally(super().tally(plain), rows)
+
+    def add(self, tally: Tally, now: float) -> None:
+        plain, rows = split_tally(tally)
+        super().add(plain, now)
+        if rows:
+            self._current_learner().add(rows, now)
+
+    def encode(self, tally: Tally) -> tuple[bytes, int]:
+        plain, rows = split_tally(tally)
+        data, unlisted = super().encode(plain)
+        return _join(rows.encode() if rows else b"", data) if data else b"", unlisted
+
+    def decode(self, data: bytes) -> Tally:
+        rows, plain = _split(data)
+        tally = super().decode(plain)
+        return joined_tally(tally, self._checked(decode_table(rows), tally)) if rows else tally
+
+    def _checked(self, table: ContextTable, tally: Tally) -> ContextTable:
+        rows, model = table.rows, self.reward_model
+        largest = max(-model.low, model.high) * (1 + 1e-9)
+        if not (
+            rows["count"].sum() <= (tally.decisions if self._window else tally.rewards)
+            and rows["rewards"].sum() <= tally.rewards
+            and (np.abs(rows["total"]) <= largest * rows["rewards"]).all()
+            and (rows["squares"] <= largest**2 * rows["rewards"]).all()
+        ):
+            raise InputError("the delta was refused: what it has by context is not possible")
+        return table
+
+    def refresh(self, now: float) -> bool:
+        outdated = super().refresh(now)
+        if self._learner is None:
+            if outdated := outdated or bool(self._decided_by):
+                self._offers, self._weight, self._decided_by = {}, 0.0, ()
+            return outdated
+        learner = self._current_learner()
+        learner.refresh(now)
+        self._weight = learner.weight if self.winner is None else 0.0
+        decided_by = (learner, learner.revision, learner.probes.tobytes()) if self._weight else ()
+        outdated = decided_by != self._decided_by or (outdated and self._weight < 1)
+        if outdated:
+            if not self._decided_by or decided_by[:2] != self._decided_by[:2]:
+                self._context_policy = ContextPolicy(learner.known.basis, learner.fit) if self._weight else None
+            self._offers, self._decided_by = {}, decided_by
+        return outdated
+
+    @property
+    def review_decisions(self) -> int:
+        plain = super().review_decisions
+        return min(plain, self._learner.review_decisions) if self._learner else plain
+
+    def policy(self, among: Iterable[str] | None, context: Mapping[str, Any] | None = None) -> Policy:
+        """With a context, the slots and probabilities are lists."""
+        if context is None:
+            return self._plain_policy(among)
+        entries = self._encoder.entries(context)
+        key = None if among is None else tuple(among)
+        slots, arms, fixed, free, conditions, eligible = self._offers.get(key) or self._offer(key)
+        entries += eligible
+        if free and self._context_policy:
+            odds = self._context_policy.odds(entries, arms)
+            free /= sum(odds)
+            fixed = [least + free * each for least, each in zip(fixed, odds)]  # noqa: B905
+        return Policy(slots, fixed, conditions + pack(entries))  # type: ignore[arg-type]
+
+    def _plain_policy(self, among: Iterable[str] | None) -> Policy:
+        if self._weight:
+            # The plain model is misled by who was sent where, so this is a visitor of whom nothing is known.
+            slots, probabilities, conditions = self.policy(among, {})
+            return Policy(np.array(slots), np.array(probabilities), conditions)
+        policy = super().policy(among)
+        return policy._replace(conditions=framed(policy.conditions, context=False)) if policy.conditions else policy
+
+    def _offer(self, among: tuple[str, ...] | None) -> Offer:
+        if (count := len(self.arms)) > MAX_CONTEXT_ARMS:
+            raise InputError(f"a context can be used with {MAX_CONTEXT_ARMS} arms, not {count:,}; retire some")
+        slots, fixed, conditions = super().policy(among)
+        keys, free, arms = self.keys[slots], 0.0, []
+        if self._weight and self._learner and len(slots) > 1:
+            numbers = self._learner.numbers_of(keys)
+            floors = self.floors(slots)
+            floors = floors + (1 - floors.sum()) * self._learner.probes[numbers]
+            fixed = (1 - self._weight) * fixed + self._weight * floors
+            free, arms = self._weight * max(1 - float(floors.sum()), 0), numbers.tolist()
+        if len(self._offers) >= MOST_OFFERS:
+            self._offers = {}
+        eligible = eligible_entries(keys.tolist()) if among is not None and len(slots) < count else []
+        offer = Offer(slots.tolist(), arms, fixed.tolist(), free, framed(conditions, context=True), eligible)
+        self._offers[among] = offer
+        return offer
+
+    def view(self, now: float) -> bytes:
+        """What changes seldom comes first."""
+        own = b""
+        if self._learner:
+            learner = self._current_learner()
+            learner.refresh(now)
+            own = _join(learner.snapshot(), learner.known.detector.encode())
+        return _join(own, super().view(now))
+
+    def take_view(self, view: bytes, now: float) -> None:
+        own, plain = _split(view)
+        super().take_view(plain, now)
+        if not own:
+            self._learner = None
+            return
+        snapshot, detector = _split(own)
+        learner = self._learner
+        if learner is None or not learner.is_at(snapshot):
+            learner = self._load(snapshot)
+        learner.rewind(detector)
+
+    def records(self) -> dict[str, bytes]:
+        if self._learner is None:
+            return super().records()
+        waiting = {f"context/{number}": table.encode() for number, table in enumerate(self._learner.waiting)}
+        return super().records() | {"context": self._learner.snapshot()} | waiting
+
+    def take_changes(self) -> dict[str, bytes | None]:
+        changes, learner = super().take_changes(), self._learner
+        if learner is None:
+            return changes
+        revision, kept = self._context_stored
+        if revision != learner.revision:
+            changes |= {f"context/{number}": None for number in range(kept)}
+            changes["context"], kept = learner.snapshot(), 0
+        self._context_stored = learner.revision, len(learner.waiting)
+        return changes | {f"context/{n}": learner.waiting[n].encode() for n in range(kept, len(learner.waiting))}
+
+    def _summary(self, now: float | None = None) -> Summary | None:
+        """None until contexts have had rewards."""
+        if self._learner is None:
+            return None
+        learner = self._current_learner()
+        if now is not None:
+            learner.refresh(now)
+        if not learner.known.basis_outcomes or not learner.known.sample or self.only_successes():
+            return None
+        labels = self._encoder.labels(learner.unlabelled())
+        for table in learner.waiting:
+            labels |= table.labels
+        key = learner, learner.revision, labels
+        if self._summarized is None or self._summarized[0] != key:
+            self._summarized = key, Summary(learner, labels, self.definition, self.arms, self.reward_model)
+        return self._summarized[1]
+
+    def facts(self, now: float, *, details: bool = False) -> dict[str, Any]:
+        facts = super().facts(now, details=details)
+        if summary := self._summary(now):
+            slots = np.array([self.slot_of_key[key] for key in summary.keys.tolist()])
+            facts |= summary.facts(facts, self.floors(slots) if self.winner is None else None)
+        return facts
+
+    def estimator(self) -> Callable[[], Estimates | None]:
+        summary = self._summary()
+        return summary.estimates if summary and summary.informative else super().estimator()
+
+    def comparable(self) -> Evidence:
+        summary = self._summary()
+        return summary.comparable() if summary and summary.informative else super().comparable()
+
+    def gauges(self, most: int) -> tuple[list[tuple[str, float, float]], float]:
+        summary = self._summary()
+        if not summary or not summary.informative:
+            return super().gauges(most)
+        facts, means = self.facts(self._now), summary.estimates().means.tolist()
+        active = set(self.arms)
+        rows = [
+            (arm, share, mean)
+            for (arm, share), mean in zip(facts["shares"].items(), means, strict=True)
+            if arm in active
+        ]
+        return sorted(rows, key=lambda row: -row[1])[:most], max(
+            (each["time"] for each in facts["changes"]), default=0.0
+        )
+
+    def winner_now(self, now: float) -> int | None:
+        """There is none while the best arm depends on the visitor."""
+        summary = self._summary(now)
+        if not summary or not summary.informative:
+            return super().winner_now(now)
+        found = summary.estimates()
+        return found.leader if found.p_best[found.leader] >= CLEAR_WINNER and not summary.context["features"] else None
+
+
+def _join(first: bytes, second: bytes) -> bytes:
+    """Both, each from a multiple of 8 bytes, and then the length of the first."""
+    return b"".join([first, bytes(-len(first) % 8), second, len(first).to_bytes(4, "little")])
+
+
+def _split(data: bytes) -> tuple[bytes, bytes]:
+    length = int.from_bytes(data[-4:], "little")
+    if data and length + 4 > len(data):
+        raise InputError("the delta was refused: it is malformed")
+    return data[:length], data[8 * math.ceil(length / 8) : -4]

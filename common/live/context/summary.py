@@ -1,0 +1,126 @@
+"""The result of an experiment with contexts.
+
+Once the context tells anything, an arm's plain mean says as much of who was sent to it as of the arm. So each arm is
+then reported by what it would earn if every visitor got it, as the regression has it.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from brigand.common.live.context.audience import Audience, Units
+from brigand.common.live.context.encoding import Labels
+from brigand.common.live.context.learner import ContextLearner, Learning
+from brigand.common.live.context.policy import ContextPolicy
+from brigand.common.results_builder import Estimates
+from brigand.common.stats.evidence import Array, Evidence
+from brigand.common.stats.reward_models import RewardModel
+from brigand.proto.experiment_pb2 import Definition
+
+
+class Caution:
+    # The posterior's variance is multiplied by these: for intervals, since the regression reaches to visitors that
+    # an arm has seldom had; and for the chance of being best, since a result is also looked at again and again.
+    INTERVALS, CHANCES = 2.0, 4.0
+    DRAWS = 4_000
+    # The log Bayes factor from which features may be named.
+    NAMING_EVIDENCE = 5.0
+
+
+class Summary:
+    """It copies all that it needs, so `estimates` is safe on any thread."""
+
+    def __init__(
+        self, learner: ContextLearner, labels: Labels, definition: Definition, arms: list[str], model: RewardModel
+    ) -> None:
+        known, fit, sign = learner.known, learner.fit, -1 if model.minimize else 1
+        self.keys, self._names, self._arms = known.arms, definition.arms[:], arms[: len(known.arms)]
+        number_of = {name: number for number, name in enumerate(self._names)}
+        self._numbers = np.array([number_of[arm] for arm in self._arms])
+        self._units = Units(sign * known.silence, sign, model.low, model.high)
+        self.informative, self._weight = known.evidence > Learning.SOME_EVIDENCE, learner.weight
+
+        audience = Audience(known, fit, labels)
+        self.context = audience.facts(self._arms, self._units, informative=known.evidence > Caution.NAMING_EVIDENCE)
+        self._scores, self._covariance = audience.arm_scores()
+        self._best_score, self._noise, self._pulled = audience.best_score(), fit.noise, fit.counts > 0
+        self._shares = audience.shares(ContextPolicy(known.basis, fit))
+        name_of = dict(zip(self.keys.tolist(), self._arms, strict=True))
+        self._changes = [
+            {
+                "arm": name_of[key],
+                "time": time,
+                "before": self._units.reward(before),
+                "after": self._units.reward(after),
+            }
+            for key, time, before, after in known.changes.tolist()
+            if key in name_of
+        ]
+
+    def _by_number(self, values: Any, retired: float) -> Array:
+        """In the definition's order."""
+        placed = np.full((len(self._names), *np.shape(values)[1:]), retired)
+        placed[self._numbers] = values
+        return placed
+
+    def estimates(self) -> Estimates:
+        reach = 1.96 * np.sqrt(Caution.INTERVALS * self._covariance.diagonal())
+        ends = np.sort(self._units.reward(np.column_stack([self._scores - reach, self._scores + reach])))
+        spectrum, directions = np.linalg.eigh(Caution.CHANCES * self._covariance)
+        noise = np.random.default_rng(0).standard_normal((Caution.DRAWS, len(spectrum))) * np.sqrt(spectrum.clip(0))
+        draws = self._scores + noise @ directions.T
+        chances = np.bincount(draws.argmax(axis=1), minlength=len(spectrum)) / Caution.DRAWS
+        leader = int(np.where(self._pulled, self._scores, -np.inf).argmax())
+        means = np.where(self._pulled, self._units.reward(self._scores), np.nan)
+        loss = float((draws.max(axis=1) - draws[:, leader]).mean())
+        by_number = self._by_number(means, np.nan), self._by_number(ends, np.nan), self._by_number(chances, 0.0)
+        return Estimates(int(self._numbers[leader]), *by_number, loss)
+
+    def comparable(self) -> Evidence:
+        """The evidence that would show as much, had all arms had the same visitors."""
+        pulls = self._pulled * self._noise / (Caution.INTERVALS * self._covariance.diagonal())
+        rows = pulls, pulls * np.array(self._units.reward(self._scores)), pulls * self._noise
+        return Evidence(*(self._by_number(row, 0.0) for row in rows))
+
+    def facts(self, plain: dict[str, Any], floors: Array | None) -> dict[str, Any]:
+        """What is laid over the plain model's facts. `floors` are the arms' least shares, or None after a stop."""
+        facts: dict[str, Any] = {"context": self.context}
+        if floors is not None:
+            shares = self._by_number(floors + (1 - floors.sum()) * self._shares, 0.0).tolist()
+            facts["shares"] = {
+                name: (1 - self._weight) * plain["shares"][name] + self._weight * share
+                for name, share in zip(self._names, shares, strict=True)
+            }
+        if self.informative:
+            facts["changes"] = self._changes
+            if "control" in plain:
+                facts |= self._lifts(plain["control"])
+        return facts
+
+    def _lifts(self, control: str) -> dict[str, Any]:
+        lifts: dict[str, Any] = dict.fromkeys(name for name in self._names if name != control)
+        if control not in self._arms:
+            return {"lift": lifts, "overall_lift": None}
+        number, covariance = self._arms.index(control), Caution.INTERVALS * self._covariance
+        base, doubt = self._units.reward(self._scores[number]), covariance[number, number]
+
+        def lift(score: float, variance: float, shared: float) -> dict[str, Any] | None:
+            """By the delta method, which holds only once the control's mean is well away from 0."""
+            if not base:
+                return None
+            ratio = self._units.reward(score) / base
+            estimate = (ratio - 1) * np.sign(base).item()
+            reach = 1.96 * max(variance - 2 * ratio * shared + ratio**2 * doubt, 0) ** 0.5 / abs(base)
+            known = base**2 > 16 * doubt
+            return {
+                "estimate": estimate,
+                "interval": [float(estimate - reach), float(estimate + reach)] if known else None,
+            }
+
+        for arm in np.flatnonzero(self._pulled).tolist():
+            if arm != number:
+                lifts[self._arms[arm]] = lift(self._scores[arm], covariance[arm, arm], covariance[arm, number])
+        return {
+            "lift": lifts,
+            "overall_lift": lift(self._best_score, float(self._shares @ covariance @ self._shares), 0),
+        }

@@ -1,0 +1,90 @@
+"""How contexts ride in the live model's conditions and tallies, beside what the plain model keeps there."""
+
+from dataclasses import dataclass, fields
+
+import numpy as np
+
+from brigand.common.errors import InputError
+from brigand.common.live.context.encoding import Labels
+from brigand.common.live.context.learner import period_of
+from brigand.common.live.context.table import NO_ROWS, ROW, ContextTable
+from brigand.common.live.observations import Observations
+from brigand.common.live.tally import Tally
+from brigand.common.stats.evidence import Array
+
+# Conditions are empty, or two bytes, the plain model's conditions and the context. The two bytes are twice the length
+# of the plain model's, plus 1 if there is a context.
+_NO_PLAIN_CONDITIONS = (1).to_bytes(2, "little")
+
+
+@dataclass(frozen=True)
+class ContextTally(Tally):
+    by_context: ContextTable = NO_ROWS
+
+    def __add__(self, other: Tally) -> Tally:
+        return _added(self, other)
+
+    def __radd__(self, other: Tally) -> Tally:
+        return _added(other, self)
+
+
+def _added(first: Tally, second: Tally) -> Tally:
+    (first, first_rows), (second, second_rows) = split_tally(first), split_tally(second)
+    return joined_tally(first + second, first_rows + second_rows)
+
+
+_PLAIN_FIELDS = [each.name for each in fields(Tally)]
+
+
+def joined_tally(plain: Tally, rows: ContextTable) -> Tally:
+    return ContextTally(**{name: getattr(plain, name) for name in _PLAIN_FIELDS}, by_context=rows) if rows else plain
+
+
+def split_tally(tally: Tally) -> tuple[Tally, ContextTable]:
+    if isinstance(tally, ContextTally):
+        return Tally(**{name: getattr(tally, name) for name in _PLAIN_FIELDS}), tally.by_context
+    return tally, NO_ROWS
+
+
+def framed(conditions: bytes, *, context: bool) -> bytes:
+    """The plain model's conditions, ready for a context to follow or as they will stay."""
+    return (2 * len(conditions) + context).to_bytes(2, "little") + conditions if conditions or context else b""
+
+
+def split_observations(
+    observations: Observations, keys: Array, sign: int, window: float, labels: Labels
+) -> tuple[Observations, ContextTable]:
+    """What the plain model is to see, and the rows of those that have a context. `keys` are the arms', by slot."""
+    made, rewards, conditions = observations
+    offers: dict[bytes, int] = {b"": 0}
+    contexts: dict[bytes, int] = {}
+    offer_of, context_of = np.zeros(len(conditions), np.int64), np.full(len(conditions), -1)
+    if all([each[:2] == _NO_PLAIN_CONDITIONS for each in conditions]):  # noqa: C419  A list is quicker.
+        context_of[:] = [contexts.setdefault(each[2:], len(contexts)) for each in conditions]
+    else:
+        for number, each in enumerate(conditions):
+            length, has_context = divmod(int.from_bytes(each[:2], "little"), 2)
+            offer_of[number] = offers.setdefault(each[2 : 2 + length], len(offers))
+            if has_context:
+                context_of[number] = contexts.setdefault(each[2 + length :], len(contexts))
+    plain = Observations(
+        made._replace(conditions=offer_of[made.conditions]),
+        rewards._replace(conditions=offer_of[rewards.conditions]),
+        list(offers),
+    )
+    if not contexts:
+        return plain, NO_ROWS
+
+    decisions = len(made.slots) if window else 0
+    context, slots, decided = (
+        np.concatenate([getattr(made, name)[:decisions], getattr(rewards, name)])
+        for name in ("conditions", "slots", "decided")
+    )
+    rows, scores = np.zeros(len(slots), ROW), sign * rewards.values
+    rows["context"], rows["arm"], rows["period"] = context_of[context], keys[slots], period_of(decided, window)
+    rows["count"][:decisions], rows["count"][decisions:] = made.counts[:decisions], not window
+    rows["rewards"][decisions:], rows["total"][decisions:], rows["squares"][decisions:] = 1, scores, scores**2
+    table = ContextTable(list(contexts), rows if context_of.min() >= 0 else rows[context_of[context] >= 0], labels)
+    if not table.has_valid_contexts():
+        raise InputError("a decision's context is malformed")
+    return plain, table.grouped()
