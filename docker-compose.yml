@@ -103,7 +103,8 @@ services:
   traffic:
     <<: *brigand
     profiles: [live]
-    command: [traffic]
+    entrypoint: [python, /opt/brigand/traffic.py]
+    command: [--server=/live/agent.url, "--gateway=http://gateway:7073"]
     # So that it gets the signal to stop.
     init: true
     depends_on: [gateway]

@@ -66,12 +66,6 @@ def gateway() -> int:
     return _brigand("gateway", "--insecure", until=lambda: False, options=options)
 
 
-def traffic() -> int:
-    _wait(until=(LIVE / "agent.url").exists)
-    script = Path(__file__).with_name("traffic.py")
-    os.execv(sys.executable, ["python", script, "--server", LIVE / "agent.url", "--gateway", "http://gateway:7073"])
-
-
 def agent(spec: str = "", **options: object) -> int:
     notice, alive, status = Notice(), _lock(JOIN, fcntl.LOCK_SH), 0
     _wait(until=lambda: notice.is_over() or bool(notice.name))
@@ -218,7 +212,7 @@ def _wait(*, until: Callable[[], bool]) -> None:
 
 def main(role: str, *settings: str) -> int:
     roles: dict[str, Callable[..., int]] = {
-        play.__name__: play for play in (server, priors, gateway, traffic, agent, experiment)
+        play.__name__: play for play in (server, priors, gateway, agent, experiment)
     }
     pairs = (setting.split("=", 1) for setting in settings)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
