@@ -6,8 +6,6 @@ BRIGAND_SERVER=data/agent.url gunicorn --pythonpath examples --workers 4 --prelo
 
 import html
 import os
-from http.cookies import SimpleCookie
-from urllib.parse import quote, unquote
 
 from brigand import Agent
 
@@ -19,20 +17,19 @@ agent = Agent("headlines", arms=HEADLINES, server=os.environ["BRIGAND_SERVER"], 
 
 
 def app(request, respond):
-    cookies = {name: unquote(morsel.value) for name, morsel in SimpleCookie(request.get("HTTP_COOKIE", "")).items()}
-    headers = [("Content-Type", "text/html; charset=utf-8")]
+    # Not with SimpleCookie, which drops them all if another script on the site has set one that it dislikes.
+    cookies = dict(cookie.strip().partition("=")[::2] for cookie in request.get("HTTP_COOKIE", "").split(";"))
+    token, headers = cookies.get("token"), [("Content-Type", "text/html; charset=utf-8")]
     if request["PATH_INFO"] == "/read":
         # Any worker may get the click. A missing, forged or used token changes nothing.
-        agent.reward(cookies.get("token", ""), 1)
+        agent.reward(token, 1)
         page = "<p>Thank you for reading.</p>"
     elif request["PATH_INFO"] == "/":
         # A visitor who comes back sees the same headline, and is one view.
-        if not cookies.keys() >= {"arm", "token"}:
-            decision = agent.choose()
-            cookies = {"arm": decision.arm, "token": decision.token}
-            for name, value in cookies.items():
-                headers.append(("Set-Cookie", f"{name}={quote(value)}; Max-Age={WINDOW_S}; HttpOnly; SameSite=Lax"))
-        page = f'<h1><a href="/read">{html.escape(cookies["arm"])}</a></h1>'
+        decision = agent.choose(previous=token)
+        if decision.token != token:
+            headers.append(("Set-Cookie", f"token={decision.token}; Max-Age={WINDOW_S}; HttpOnly; SameSite=Lax"))
+        page = f'<h1><a href="/read">{html.escape(decision.arm)}</a></h1>'
     else:
         respond("404 Not Found", headers)
         return []

@@ -42,7 +42,7 @@ def test_the_web_app_counts_each_view_and_click_once(server, spawn, preload):
         if headline == "Stop overpaying":
             clicks += 1
             for _ in range(2):
-                get("/read", cookie)
+                get("/read", f'g_state={{"i_l":0}}; odd; {cookie}')
     get("/read", "token=forged")
     gunicorn.terminate()
     gunicorn.wait()
