@@ -3,6 +3,7 @@
 import asyncio
 import copy
 import enum
+import json
 import math
 import pickle
 import random
@@ -32,14 +33,16 @@ def play(agent, decisions, rates=RATES, seed=0):
 
 
 @pytest.fixture
-def clock(monkeypatch):
-    now = [1.8e9]
-    monkeypatch.setattr("brigand.agent.live.agent.time", lambda: now[0])
-    return now
+def clock():
+    class Clock(list):
+        def __call__(self):
+            return self[0]
+
+    return Clock([1.8e9])
 
 
 def test_it_learns_alone_and_a_seed_repeats_it(clock):
-    first, second = (play(Agent("x", RATES, seed=1), 20_000) for _ in range(2))
+    first, second = (play(Agent("x", RATES, seed=1, clock=clock), 20_000) for _ in range(2))
     assert first == second
     assert first[10_000:].count("b") > 9000
 
@@ -57,7 +60,7 @@ def test_gaussian_rewards_in_any_unit(unit, offset):
 
 @pytest.mark.parametrize("among", [None, ["b", "c"]])
 def test_frequencies_match_probability(among, clock):
-    agent = Agent("x", RATES, seed=3)
+    agent = Agent("x", RATES, seed=3, clock=clock)
     play(agent, 40)
     decisions = [agent.choose(among) for _ in range(100_000)][1000:]
     chances = dict({(decision.arm, decision.probability) for decision in decisions})
@@ -154,7 +157,7 @@ def test_a_forged_or_malformed_token_is_counted():
 
 
 def test_with_a_window_silence_counts_as_zero_and_late_clicks_expire(clock):
-    agent, rng, chosen = Agent("x", RATES, reward_window=60, seed=1), random.Random(1), []
+    agent, rng, chosen = Agent("x", RATES, reward_window=60, seed=1, clock=clock), random.Random(1), []
     for _ in range(8000):
         clock[0] += 0.5
         decision = agent.choose()
@@ -285,8 +288,7 @@ def test_a_returning_visitor_gets_the_same_decision_while_its_window_is_open():
         assert agent.choose(previous=junk).token != first.token
     now[0] = 61
     assert agent.choose(previous=first.token).token != first.token
-    agent.status()
-    assert agent._core.model.decisions.sum() == 1 + 1 + 5 + 1
+    assert sum(agent.result().decisions.values()) == 1 + 1 + 5 + 1
 
 
 def test_a_log_has_each_decision_and_reward_under_one_id():
@@ -311,8 +313,8 @@ def test_threads_lose_no_decision_and_no_reward():
         thread.start()
     for thread in threads:
         thread.join()
-    agent.status()
-    assert (agent._core.model.decisions.sum(), agent._core.model.pulls) == (100_000, 100_000)
+    result = agent.result()
+    assert (sum(result.decisions.values()), sum(result.pulls.values())) == (100_000, 100_000)
 
 
 def test_a_model_is_saved_and_reloaded_with_its_tokens(tmp_path):
@@ -326,7 +328,7 @@ def test_a_model_is_saved_and_reloaded_with_its_tokens(tmp_path):
         assert [agent.redeem(token, 2) for token in (used, open_token)] == ["duplicate", None]
     with Agent("x", ["new", "b"], state=tmp_path / "state") as agent:
         assert agent.status().arms == ["b", "new"]
-        assert agent._core.model.totals.pulls.tolist() == [chosen["a"] + 2, chosen["b"], chosen["c"], 0]
+        assert +Counter(agent.result().pulls) == chosen + Counter(a=2)
     with pytest.raises(brigand.ConflictError, match="goal"):
         Agent("x", RATES, state=tmp_path / "state", goal="minimize")
     (saved,) = tmp_path.glob("state/*/model")
@@ -343,5 +345,33 @@ def test_agents_that_share_a_folder_and_have_no_server_add_up(tmp_path):
         agent.flush()
     agents[0].reward(agents[2].choose().token, 1)
     del agent, agents
-    model = Agent("x", state=tmp_path)._core.model
-    assert dict(zip(model.definition.arms, model.totals.pulls, strict=True)) == chosen + Counter("a")
+    assert Agent("x", state=tmp_path).result().pulls == chosen + Counter("a")
+
+
+def test_the_result_of_an_agent_with_no_server(clock):
+    agent = Agent("x", [1, 2], control=1, seed=1, clock=clock)
+    assert agent.result().best_arm is None
+    chosen = Counter(map(str, play(agent, 5000, {1: 0.4, 2: 0.6})))
+    result = agent.result()
+    assert (result.best_arm, result.pulls, result.decisions) == ("2", chosen, chosen)
+    assert result.shares["1"] >= 0.05
+    assert result.lift["2"]["interval"][0] < 0.5 < result.lift["2"]["interval"][1]
+    assert json.loads(json.dumps(result)) == result
+
+
+def test_an_agent_leaves_an_arm_that_breaks_within_a_few_calls(clock):
+    agent, rng, rates, chosen = Agent("x", RATES, seed=1, clock=clock), random.Random(1), {"a": 0.99, "b": 0.9}, []
+    for call in range(6000):
+        clock[0] += 0.2
+        chosen.append((decision := agent.choose()).arm)
+        rates["a"] *= call < 5000
+        agent.reward(decision, rng.random() < rates.get(decision.arm, 0.8))
+    assert chosen[4900:5000].count("a") > 90
+    assert chosen[5000:].count("a") <= 30
+
+
+def test_a_family_on_this_machine_teaches_an_agent_with_no_server():
+    for seed in range(8):
+        with Agent("x", RATES, family="pages", seed=seed) as agent:
+            play(agent, 1000, {"a": 0.1, "b": 0.2, "c": 0.9}, seed)
+    assert Agent("next", RATES, family="pages").result().shares["c"] > 0.8

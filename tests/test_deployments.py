@@ -96,7 +96,7 @@ def test_a_web_server_that_is_stopped_has_stored_every_reward(server, spawn, nam
 
     try:
         eventually(lambda: listening(port))
-        eventually(lambda: server.admin.experiments() and totals(server)[0] >= imports * ("uwsgi" not in name))
+        eventually(lambda: server.admin.experiments() and totals(server)[0] >= imports)
         for _ in range(100):
             get()
     finally:

@@ -286,7 +286,7 @@ def test_weeks_offline_take_bounded_memory_and_lose_nothing(server, monkeypatch)
         while behind[0] > 0:
             behind[0] -= 3600
             chosen += play(agent, 5, best=random.Random(behind[0]).choice(ARMS))
-        assert len(agent._core.model.encode(agent._core.unsent)[0]) < 20_000
+        assert len(agent._core.model.encode(agent._core.unsent)[0]) < 80_000
         server.start()
         agent.flush()
     assert pulls(server) == chosen

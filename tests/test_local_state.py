@@ -47,6 +47,7 @@ def test_an_agent_that_starts_in_an_outage_has_the_last_view_and_terms(server):
     with Agent("x", ARMS, server.url, reward_range=(0, 5)) as agent:
         play(agent, 1000)
         server.admin.change_arms("x", add=["d"], retire=["a"])
+        agent.flush()
         play(agent, 1000)
     with Agent("stopped", ARMS, server.url) as stopped:
         server.admin.stop("stopped", "c")

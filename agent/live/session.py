@@ -27,11 +27,10 @@ from brigand.agent.live.sync.thread import SyncThread
 from brigand.common.errors import BrigandError, FlushTimeoutError, InputError
 from brigand.common.live.terms import fleet_facts
 from brigand.common.results import Result
-from brigand.common.results_builder import Estimates, build_result
+from brigand.common.results_builder import build_result
 from brigand.common.rpc.h2_connection import H2Connection
 from brigand.common.rpc.methods import STATUS
 from brigand.common.rpc.urls import ServerUrl
-from brigand.common.stats.priors import Priors
 from brigand.proto.control_pb2 import StatusRequest
 from brigand.proto.live_pb2 import RegisterRequest
 
@@ -44,6 +43,7 @@ log = logging.getLogger(__name__)
 SAVE_EVERY_S = 30.0
 # Whoever sends SIGTERM to a process that does not handle it expects it to end at once.
 SIGNAL_S = 1.0
+WORKERS_FORKED_S = 2.0
 
 
 class Session(ABC):
@@ -158,13 +158,9 @@ class LocalSession(Session):
         core, model, now = self.core, self.core.model, self._clock()
         with core.lock:
             core.collect(now)
-            facts = fleet_facts(core.terms, core.refused, agents=1)
-            totals, evidence, leader = model.totals, model.comparable(), model.winner_now(now)
-        posterior = model.reward_model.posterior(evidence, Priors(model.definition).given(evidence))
-        usable, estimates = np.isin(model.definition.arms, model.arms), None
-        if leader is not None:
-            estimates = Estimates.from_posterior(model.reward_model, posterior, evidence.pulls > 0, usable, leader)
-        return build_result(model.definition, "running", totals, estimates, facts)
+            facts = fleet_facts(core.terms, core.refused, agents=1) | model.facts(now)
+            totals, estimate = model.totals, model.estimator()
+        return build_result(model.definition, "running", totals, estimate(), facts)
 
     def after_fork(self, *, in_child: bool) -> None:
         super().after_fork(in_child=in_child)
@@ -185,6 +181,7 @@ class ServerSession(Session):
         self._server, self._register, self._state = server, register, state
         # When the view that the core started from was heard.
         self._heard_on = 0.0
+        self._flush_later: threading.Timer | None = None
 
     def _start(self) -> bool:
         hooks.watch_end()
@@ -192,22 +189,35 @@ class ServerSession(Session):
             self._register.label = f"{socket.gethostname()}:{os.getpid()}"
             self.link = Link(self._server, self.core, self._register, self._state)
             self._heard_on = self.link.resume(self._heard_on)
+        elif in_uwsgi_master() and not self._flush_later:
+            # It is being used before the workers are forked, and the master has no exit to flush at.
+            self._flush_later = threading.Timer(WORKERS_FORKED_S, self._flush_once)
+            self._flush_later.daemon = True
+            self._flush_later.start()
+            time.sleep(0.01)  # Until that thread has let go of the GIL.
         if in_uwsgi_master():
             return False
         self.link.attach()
         return True
 
+    def _flush_once(self) -> None:
+        self._flush_later = None
+        with suppress(BrigandError):
+            self.flush(CLOSING_S)
+        if self.link and not self.running:
+            self.link.save_outbox()
+
     @contextmanager
     def _attached(self) -> Iterator[Link]:
         """Where no thread may be left running, one runs only meanwhile."""
-        link, lasting = self.link, self.running
+        link = self.link
         assert link
-        if not lasting:
+        if not self.running:
             link.attach()
         try:
             yield link
         finally:
-            if not lasting:
+            if not self.running:
                 leave([link])
 
     def open(self, timeout: float) -> None:

@@ -5,7 +5,7 @@ is set in the deduplicator. All three are stored in the same commit.
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
@@ -13,9 +13,10 @@ from brigand.common.errors import ConflictError, InputError, StaleError
 from brigand.common.live.deduplication import PAGE_BITS, SWEEP_EVERY_S, PageKey, RewardDeduplicator
 from brigand.common.live.model import LiveModel
 from brigand.common.live.patches import ViewHistory, revision_of
-from brigand.common.live.terms import check_agrees, new_arms
+from brigand.common.live.terms import check_agrees, fleet_facts, new_arms
 from brigand.common.live.tokens import REWARD_FIELDS, observed
-from brigand.common.results import Result
+from brigand.common.results import AgentRow, Result
+from brigand.common.results_builder import Estimates
 from brigand.common.spec.definition import check_arms, check_min_share
 from brigand.common.spec.tables.text import normalize_name
 from brigand.common.stats.evidence import Array, Evidence
@@ -24,10 +25,12 @@ from brigand.proto.experiment_pb2 import Definition
 from brigand.proto.live_pb2 import Delta, RegisterRequest, Revisions, SigningKey, Terms, View
 from brigand.proto.stored_live_pb2 import LiveAgent, LiveState
 from brigand.server.coordinators.base import Coordinator, Records
-from brigand.server.coordinators.live_facts import CONNECTED_S, add_live_facts
 
 # A registration is forgotten after this long in silence, or when there are too many and it has been silent longest.
 SILENCE_S = 7 * 86_400
+# An agent that has synced within this long counts as connected.
+CONNECTED_S = 10
+HEALTH = {True: "alive", False: "silent"}
 MOST_REGISTRATIONS = 50_000
 MOST_TOKEN_KEYS, LONGEST_TOKEN_KEY = 100, 32
 # Agents get a new view of the evidence once it has grown by this share, or the last view is this old.
@@ -103,7 +106,19 @@ class LiveCoordinator(Coordinator):
         return 0 if self.live_model.only_successes() else self.pulls + self.live_model.rewards
 
     def add_facts(self, facts: Result, now: float, *, details: bool) -> None:
-        add_live_facts(facts, self, now, details)
+        alive, own = self.agents_alive(now), self.live_model.facts(now, details=details)
+        facts.notes.extend(own.pop("notes"))
+        facts |= fleet_facts(self.terms, self.live.refused, sum(alive)) | own
+        facts |= {"messages": self.live.syncs, "bytes": self.live.bytes}
+        if details:
+            facts |= {"round_table": [], "eliminated": []}
+            facts["agent_table"] = [
+                AgentRow(agent=number, label=agent.label, health=HEALTH[heard], pulls=agent.decisions, arms=[])
+                for number, (agent, heard) in enumerate(zip(self.agents.values(), alive, strict=True))
+            ]
+
+    def estimator(self) -> Callable[[], Estimates | None]:
+        return self.live_model.estimator()
 
     def agents_alive(self, now: float) -> list[bool]:
         return [now - agent.seen < CONNECTED_S for agent in self.agents.values()]
