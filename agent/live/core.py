@@ -17,8 +17,8 @@ from brigand.agent.live.arms import OwnArms
 from brigand.agent.live.batches import DecisionBatch, DecisionPool, PresampledDecision, SingleDraws
 from brigand.agent.live.decision import Decision, Issuer
 from brigand.common.errors import ConflictError, UnavailableError
+from brigand.common.live.context.live_model import ContextualModel
 from brigand.common.live.deduplication import RewardDeduplicator
-from brigand.common.live.model import LiveModel
 from brigand.common.live.observations import Policy
 from brigand.common.live.tally import Tally
 from brigand.common.live.tokens import HEADER, OUTCOME, PROBABILITY, KeyRing, TokenPayload, experiment_of, observed
@@ -42,7 +42,7 @@ class AgentCore:
     ) -> None:
         definition = terms.definition
         self.name, self.arms, self.lock = definition.name, arms, threading.RLock()
-        self.model, self.key_ring = LiveModel(definition, records=records), KeyRing(self.name)
+        self.model, self.key_ring = ContextualModel(definition, records=records), KeyRing(self.name)
         self.deduplicator = RewardDeduplicator(definition.settings.reward_window)
         self.deduplicator.restore(records)
         # Whether what it sees goes to a server; whether it goes there or to a folder; and whether it has a log.

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from brigand.agent.live.core import AgentCore
 from brigand.agent.live.local_state import FolderLock, folder_for, make_folder, read_file, write_file
+from brigand.common.live.context.live_model import ContextualModel
 from brigand.common.live.deduplication import RewardDeduplicator
-from brigand.common.live.model import LiveModel
 from brigand.common.live.tally import Tally
 from brigand.common.live.terms import with_arms
 from brigand.proto.stored_live_pb2 import SavedModel
@@ -52,7 +52,7 @@ class ModelFile:
             model, deduplicator, whole = core.model, core.deduplicator, not held or held.generation == self._generation
             if held and not whole:
                 saved.terms.CopyFrom(with_arms(held.terms, core.terms.definition.arms))
-                model = LiveModel(saved.terms.definition, records=held.records)
+                model = ContextualModel(saved.terms.definition, records=held.records)
                 model.add(model.decode(core.model.encode(core.unsent + core.learned_by_token)[0]), now)
                 deduplicator = RewardDeduplicator(core.window)
                 for records in (held.records, core.deduplicator.records(core.deduplicator.pages)):

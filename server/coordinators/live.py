@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterable, Sequence
 import numpy as np
 
 from brigand.common.errors import ConflictError, InputError, StaleError
+from brigand.common.live.context.live_model import ContextualModel
 from brigand.common.live.deduplication import PAGE_BITS, SWEEP_EVERY_S, PageKey, RewardDeduplicator
-from brigand.common.live.model import LiveModel
 from brigand.common.live.patches import ViewHistory, revision_of
 from brigand.common.live.terms import check_agrees, fleet_facts, new_arms
 from brigand.common.live.tokens import REWARD_FIELDS, observed
@@ -56,7 +56,7 @@ class LiveCoordinator(Coordinator):
         self._deduplicator = RewardDeduplicator(self.settings.reward_window, self.live.forgotten_until)
         self._deduplicator.restore(records)
         self._changed_pages: set[PageKey] = set()
-        self.live_model, self._views = LiveModel(definition, records=records), ViewHistory()
+        self.live_model, self._views = ContextualModel(definition, records=records), ViewHistory()
         self._swept_at = self._viewed_at = -math.inf
         self._server_keys: Sequence[SigningKey] = []
         self._restate()
