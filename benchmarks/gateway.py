@@ -95,7 +95,7 @@ def cost_of_a_log(data):
     rows = []
     for count in (10, 100, 1000):
         rates, log = fresh_arms(count), data / f"{count}.jsonl"
-        logged = agent_us(data / "agent.url", rates, count=2_000_000 // (10 + count), log=log)
+        logged = agent_us(data / "agent.url", rates, count=min(10**6, 2 * 10**7 // count), log=log)
         peer = peer_us(peers.NumpyLoop(count), rates)
         rows.append((count, logged, peer, peer / logged))
         log.unlink()

@@ -22,7 +22,7 @@ from brigand.gateway.metrics import Metrics
 
 MAX_BODY_BYTES = 256 * 2**10
 _NO_CONTEXT = messages.EvaluationContext.model_validate({})
-_HEADERS = [(b"content-type", b"application/json"), (b"cache-control", b"no-store")]
+_JSON = (b"content-type", b"application/json")
 _HEADERS_OF_STATUS = {401: [(b"www-authenticate", b"Bearer")], 503: [(b"retry-after", b"1")]}
 
 Answer = tuple[int, dict[str, Any]]
@@ -124,7 +124,7 @@ class _Call:
             status, answer = self._refuse(name, error)
         self._gateway.metrics.durations(self._name, status).observe(perf_counter() - started)
         body = to_json(answer)
-        headers = [*_HEADERS, (b"content-length", b"%d" % len(body)), *_HEADERS_OF_STATUS.get(status, ())]
+        headers = [_JSON, (b"content-length", b"%d" % len(body)), *_HEADERS_OF_STATUS.get(status, ())]
         await send({"type": "http.response.start", "status": status, "headers": headers})
         await send({"type": "http.response.body", "body": body})
 

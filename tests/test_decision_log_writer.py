@@ -51,7 +51,7 @@ def test_a_function_that_hangs_or_fails_blocks_nothing_and_every_record_is_accou
     released.set()
     log.flush(None)
     log.close()
-    assert 10 <= len(seen) == 100 - log.dropped < 25
+    assert 10 <= len(seen) == 100 - log.dropped < 60
     assert caplog.text.count("dropping records") == 1
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from pydantic_core import to_json
+from pydantic_core import from_json, to_json
 
 from brigand.common.errors import InputError
 
@@ -21,8 +21,13 @@ LogTarget = str | os.PathLike[str] | Callable[[Record], object]
 MAX_WAITING_BYTES = 128 * 2**20
 BATCH_BYTES = 2**20
 PAUSE_S = 0.25
-# What Python takes to hold a line, beyond its text; and about what it takes for a whole record as a dict.
-_LINE_OVERHEAD, _RECORD_BYTES = 50, 500
+# What Python takes to hold a line, beyond its text.
+_LINE_OVERHEAD = 50
+# Filling these in takes half as long as encoding a dict, and lets a list of arms be encoded once.
+_DECISION = (
+    b'{"type":"decision","experiment":%b,"id":"%x-%d","time":%b,"arm":%b,"probability":%b,"eligible":%b,"context":%b}\n'
+)
+_REWARD = b'{"type":"reward","experiment":%b,"id":"%x-%d","time":%b,"reward":%b}\n'
 
 
 class DecisionLog:
@@ -33,7 +38,8 @@ class DecisionLog:
     """
 
     def __init__(self, target: LogTarget, experiment: str) -> None:
-        self._experiment, self._closed = experiment, False
+        self._experiment, self._name, self._closed = experiment, to_json(experiment), False
+        self._eligible: tuple[tuple[str, ...], bytes] = ((), b"[]")
         self._function = target if callable(target) else None
         self._path = Path() if callable(target) else writable(target)
         self.after_fork()
@@ -41,8 +47,9 @@ class DecisionLog:
 
     def after_fork(self) -> None:
         """In the child. What is waiting is the parent's to write."""
-        # Lines for a file, or records for a function; and an Event for each flush, set once all before it is written.
-        self._waiting: deque[Any] = deque()
+        self._waiting: deque[bytes] = deque()
+        # One for each flush, set once the lines that were waiting before it have been written.
+        self._flushes: deque[threading.Event] = deque()
         self._wake, self._lock = threading.Event(), threading.Lock()
         self._started = self._torn = False
         self.dropped = 0
@@ -57,40 +64,25 @@ class DecisionLog:
         eligible: tuple[str, ...],
         context: Mapping[str, Any] | None,
     ) -> None:
-        self._add(
-            {
-                "type": "decision",
-                "experiment": self._experiment,
-                "id": f"{issuer:x}-{serial}",
-                "time": time,
-                "arm": arm,
-                "probability": probability,
-                "eligible": eligible,
-                "context": None if context is None else dict(context),
-            }
-        )
-
-    def reward(self, issuer: int, serial: int, time: float, value: float) -> None:
-        self._add(
-            {
-                "type": "reward",
-                "experiment": self._experiment,
-                "id": f"{issuer:x}-{serial}",
-                "time": time,
-                "reward": value,
-            }
-        )
-
-    def _add(self, record: Record) -> None:
-        # Encoded here and not by the thread, which could not keep up with a busy caller while they share the GIL.
         try:
-            entry = record if self._function else to_json(record, inf_nan_mode="null", fallback=_plain)
+            listed, encoded = self._eligible
+            if eligible is not listed:
+                _, encoded = self._eligible = eligible, to_json(eligible)
+            given = b"null" if context is None else to_json(dict(context), inf_nan_mode="null", fallback=_plain)
+            choice = to_json(arm), to_json(probability), encoded, given
         except ValueError as error:
             return self._drop(1, f"a record cannot be written as JSON: {error}")
-        backlog = len(self._waiting) * (_RECORD_BYTES if self._function else len(entry) + _LINE_OVERHEAD)
+        return self._add(_DECISION % (self._name, issuer, serial, to_json(time), *choice))
+
+    def reward(self, issuer: int, serial: int, time: float, value: float) -> None:
+        self._add(_REWARD % (self._name, issuer, serial, to_json(time), to_json(value)))
+
+    def _add(self, line: bytes) -> None:
+        """Lines are made by the caller, since the thread could not keep up with a busy one while they share the GIL."""
+        backlog = len(self._waiting) * (len(line) + _LINE_OVERHEAD)
         if backlog > MAX_WAITING_BYTES:
             return self._drop(1, "records come faster than they can be written")
-        self._waiting.append(entry)
+        self._waiting.append(line)
         if not self._started:
             self._start()
         elif backlog > BATCH_BYTES and not self._wake.is_set():
@@ -100,7 +92,7 @@ class DecisionLog:
     def flush(self, timeout: float | None) -> None:
         """Wait until all records so far have been written or dropped."""
         if self._started and not self._closed:
-            self._waiting.append(done := threading.Event())
+            self._flushes.append(done := threading.Event())
             self._wake.set()
             done.wait(timeout and min(timeout, threading.TIMEOUT_MAX))
 
@@ -116,33 +108,29 @@ class DecisionLog:
                 threading.Thread(target=self._run, name="brigand-log", daemon=True).start()
 
     def _run(self) -> None:
-        while self._waiting or not self._closed:
+        while self._waiting or self._flushes or not self._closed:
             self._wake.wait(PAUSE_S)
             self._wake.clear()
-            batch: list[Any] = []
-            for _ in range(len(self._waiting)):
-                if isinstance(entry := self._waiting.popleft(), threading.Event):
-                    self._write(batch)
-                    batch = []
-                    entry.set()
-                else:
-                    batch.append(entry)
-            self._write(batch)
+            flushes = [self._flushes.popleft() for _ in range(len(self._flushes))]
+            lines = [self._waiting.popleft() for _ in range(len(self._waiting))]
+            if self._function:
+                self._call(self._function, lines)
+            elif lines:
+                self._append(lines)
+            for done in flushes:
+                done.set()
 
-    def _write(self, batch: list[Any]) -> None:
-        if self._function:
-            for record in batch:
-                try:
-                    self._function(record)
-                except Exception as error:
-                    self._drop(1, f"the function raised {error!r:.200}")
-        elif batch:
-            self._append(batch)
+    def _call(self, function: Callable[[Record], object], lines: list[bytes]) -> None:
+        for line in lines:
+            try:
+                function(from_json(line))
+            except Exception as error:
+                self._drop(1, f"the function raised {error!r:.200}")
 
     def _append(self, lines: list[bytes]) -> None:
         # A line that a full disk cut short must not take the next one with it.
         start = b"\n" if self._torn else b""
-        text, written = start + b"\n".join([*lines, b""]), 0
+        text, written = start + b"".join(lines), 0
         try:
             with open(self._path, "ab", buffering=0, opener=_private) as file:
                 while written < len(text):
