@@ -24,7 +24,8 @@ from brigand.common.rpc.urls import resolve
 from brigand.gateway.serving import http_server, listening
 
 CHOOSE, FLAG = "/v1/experiments/routes/choose", "/ofrep/v1/evaluate/flags/routes"
-ARMS, TURNS, SECONDS = 10, 3, 2
+PEERS = "empty", "redis", "bare"
+ARMS, TURNS, SECONDS = 10, 3, 1
 # For wrk. Each request takes the next line of a file as its body, so that no reward is a repeat.
 SCRIPT = """
 wrk.method = "POST"
@@ -47,10 +48,14 @@ def serve_peer(kind, redis_port):
         # The blocking client, which is quicker than the asynchronous one when Redis is on the same machine.
         return Response(json.dumps({"arm": int(bandit.choose())}), media_type="application/json")
 
+    async def bare(scope, receive, send):
+        await send({"type": "http.response.start", "status": 200, "headers": [(b"content-length", b"2")]})
+        await send({"type": "http.response.body", "body": b"{}"})
+
     route = Route("/v1/experiments/{name:path}/choose", empty if kind == "empty" else with_redis, methods=["POST"])
     listener = listening("127.0.0.1:0")
     print(f"Serving at http://127.0.0.1:{listener.getsockname()[1]}.", flush=True)
-    http_server(Starlette(routes=[route])).run([listener])
+    http_server(bare if kind == "bare" else Starlette(routes=[route])).run([listener])
 
 
 def rate(url, secret, bodies):
@@ -68,12 +73,14 @@ def requests_a_second(data):
     with ExitStack() as stack:
         agent = stack.enter_context(Agent("routes", fresh_arms(ARMS), url))
         redis_port = stack.enter_context(redis_server()).connection_pool.connection_kwargs["port"]
-        commands = [[sys.executable, "-m", "benchmarks.gateway", kind, redis_port] for kind in ("empty", "redis")]
+        commands = [[sys.executable, "-m", "benchmarks.gateway", kind, redis_port] for kind in PEERS]
         commands.append([*BRIGAND, "gateway", "--server", url, "--listen", "127.0.0.1:0"])
-        empty, redis, ours = (stack.enter_context(process(each)).stdout.readline().split()[2][:-1] for each in commands)
+        started = [stack.enter_context(process(command)) for command in commands]
+        empty, redis, bare, ours = (each.stdout.readline().split()[2][:-1] for each in started)
         loads = {
-            "An empty handler": (empty + CHOOSE, lambda: [{}]),
+            "An empty Starlette handler": (empty + CHOOSE, lambda: [{}]),
             "That handler, choosing from counts in Redis": (redis + CHOOSE, lambda: [{}]),
+            "An empty ASGI app, with no framework": (bare + CHOOSE, lambda: [{}]),
             "choose": (ours + CHOOSE, lambda: [{}]),
             "choose, with a context": (ours + CHOOSE, lambda: [{"context": {"page": f"p{n}"}} for n in range(20)]),
             "OpenFeature, 10,000 visitors": (
@@ -82,7 +89,7 @@ def requests_a_second(data):
             ),
             "reward": (
                 ours + "/v1/reward",
-                lambda: [{"token": agent.choose().token, "reward": n % 2} for n in range(40_000 * SECONDS)],
+                lambda: [{"token": agent.choose().token, "reward": n % 2} for n in range(60_000 * SECONDS)],
             ),
         }
         turns = [[rate(address, secret, bodies()) for address, bodies in loads.values()] for _ in range(TURNS)]
@@ -95,11 +102,15 @@ def cost_of_a_log(data):
     rows = []
     for count in (10, 100, 1000):
         rates, log = fresh_arms(count), data / f"{count}.jsonl"
-        logged = agent_us(data / "agent.url", rates, count=min(10**6, 2 * 10**7 // count), log=log)
+        decisions = min(300_000, 2 * 10**7 // count)
+        logged = agent_us(data / "agent.url", rates, count=decisions, log=log)
+        with log.open("rb") as lines:
+            dropped = 3 * 2 * decisions - sum(1 for _ in lines)
         peer = peer_us(peers.NumpyLoop(count), rates)
-        rows.append((count, logged, peer, peer / logged))
+        rows.append((count, logged, peer, peer / logged, dropped))
         log.unlink()
-    table("Microseconds for a decision and its reward", ["Arms", "With a log", "NumPy loop, with none", "Ratio"], rows)
+    header = ["Arms", "With a log", "NumPy loop, with none", "Ratio", "Records dropped"]
+    table("Microseconds for a decision and its reward", header, rows)
 
 
 def figures():

@@ -1,9 +1,10 @@
 """The gateway's calls: who may make them, and how decisions and errors look in JSON."""
 
 import hmac
+import re
 from collections.abc import Awaitable, Callable
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple
 
 from prometheus_client import CONTENT_TYPE_LATEST
 from pydantic_core import to_json
@@ -23,11 +24,24 @@ from brigand.gateway.metrics import Metrics
 MAX_BODY_BYTES = 256 * 2**10
 _NO_CONTEXT = messages.EvaluationContext.model_validate({})
 _JSON = (b"content-type", b"application/json")
-_HEADERS_OF_STATUS = {401: [(b"www-authenticate", b"Bearer")], 503: [(b"retry-after", b"1")]}
+_HEADERS_OF_STATUS = {
+    401: [(b"www-authenticate", b"Bearer")],
+    405: [(b"allow", b"POST")],
+    503: [(b"retry-after", b"1")],
+}
 
 Answer = tuple[int, dict[str, Any]]
-# From the name in the path, and the body.
-Handler = Callable[[str, bytes], Awaitable[dict[str, Any]]]
+
+
+class _Call(NamedTuple):
+    label: str
+    # Each is first given the name in the path.
+    handle: Callable[[str, bytes], Awaitable[dict[str, Any]]]
+    refuse: Callable[[str, BrigandError], Answer]
+
+
+class MethodError(BrigandError):
+    """The request is no POST."""
 
 
 class TooLargeError(InputError):
@@ -43,23 +57,43 @@ class OriginError(AccessError):
 
 
 class Gateway:
-    """`secret` is empty if the server has none. It may be replaced at any time."""
+    """An ASGI app. `secret` is empty if the server has none. It may be replaced at any time."""
 
     def __init__(self, pool: AgentPool, secret: str, *, loopback: bool) -> None:
         self._pool, self.secret, self._loopback = pool, secret, loopback
-        self.metrics = Metrics(pool)
+        self._metrics = Metrics(pool)
         calls = {
-            openapi.CHOOSE: _Call(self, "choose", self._choose, _problem),
-            openapi.REWARD: _Call(self, "reward", self._reward, _problem),
-            openapi.EVALUATE: _Call(self, "evaluate", self._evaluate, _evaluation_failure),
-            "/ofrep/v1/evaluate/flags": _Call(self, "evaluate", self._evaluate_all, _evaluation_failure),
+            openapi.CHOOSE: _Call("choose", self._choose, _problem),
+            openapi.REWARD: _Call("reward", self._reward, _problem),
+            openapi.EVALUATE: _Call("evaluate", self._evaluate, _evaluation_failure),
+            "/ofrep/v1/evaluate/flags": _Call("evaluate", self._evaluate_all, _evaluation_failure),
         }
-        routes = [Route(path.replace("{name}", "{name:path}"), call, methods=["POST"]) for path, call in calls.items()]
-        routes += [Route("/healthz", _health), Route("/metrics", self._scrape), Route("/openapi.json", _describe)]
-        self.app = Starlette(routes=routes, exception_handlers={HTTPException: _no_such_call})
-        self.app.router.redirect_slashes = False
+        self._calls = [(re.compile(path.replace("{name}", "(.*)"), re.DOTALL), call) for path, call in calls.items()]
+        routes = [Route("/healthz", _health), Route("/metrics", self._scrape), Route("/openapi.json", _describe)]
+        self._others = Starlette(routes=routes, exception_handlers={HTTPException: _no_such_call})
 
-    def authenticate(self, headers: dict[bytes, bytes]) -> None:
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """The calls are answered here, since Starlette's routing and responses would cost more than a decision does."""
+        for path, call in self._calls:  # noqa: B007
+            if found := path.fullmatch(scope["path"]):
+                break
+        else:
+            return await self._others(scope, receive, send)
+        started, name = perf_counter(), found[found.lastindex] if found.lastindex else ""
+        try:
+            if scope["method"] != "POST":
+                raise MethodError("this call takes POST, with a JSON body")
+            self._authenticate(dict(scope["headers"]))
+            status, answer = 200, await call.handle(name, await _body(receive))
+        except BrigandError as error:
+            status, answer = call.refuse(name, error)
+        self._metrics.durations(call.label, status).observe(perf_counter() - started)
+        body = to_json(answer)
+        headers = [_JSON, (b"content-length", b"%d" % len(body)), *_HEADERS_OF_STATUS.get(status, ())]
+        await send({"type": "http.response.start", "status": status, "headers": headers})
+        return await send({"type": "http.response.body", "body": body})
+
+    def _authenticate(self, headers: dict[bytes, bytes]) -> None:
         if self.secret:
             offered = headers.get(b"x-api-key") or headers.get(b"authorization", b"").rpartition(b" ")[2]
             if not hmac.compare_digest(offered, self.secret.encode()):
@@ -102,31 +136,11 @@ class Gateway:
     async def _scrape(self, request: Request) -> Response:
         if not self._loopback:
             try:
-                self.authenticate(dict(request.scope["headers"]))
+                self._authenticate(dict(request.scope["headers"]))
             except AccessError as error:
                 return _response(*_problem("", error))
         await self._pool.review()
-        return Response(self.metrics.exposition(), media_type=CONTENT_TYPE_LATEST)
-
-
-class _Call:
-    """An ASGI endpoint. Starlette's own request and response would cost more than the decision does."""
-
-    def __init__(self, gateway: Gateway, name: str, handle: Handler, refuse: Callable[[str, BrigandError], Answer]):
-        self._gateway, self._name, self._handle, self._refuse = gateway, name, handle, refuse
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        started, name = perf_counter(), scope["path_params"].get("name", "")
-        try:
-            self._gateway.authenticate(dict(scope["headers"]))
-            status, answer = 200, await self._handle(name, await _body(receive))
-        except BrigandError as error:
-            status, answer = self._refuse(name, error)
-        self._gateway.metrics.durations(self._name, status).observe(perf_counter() - started)
-        body = to_json(answer)
-        headers = [_JSON, (b"content-length", b"%d" % len(body)), *_HEADERS_OF_STATUS.get(status, ())]
-        await send({"type": "http.response.start", "status": status, "headers": headers})
-        await send({"type": "http.response.body", "body": body})
+        return Response(self._metrics.exposition(), media_type=CONTENT_TYPE_LATEST)
 
 
 async def _body(receive: Receive) -> bytes:
@@ -142,7 +156,14 @@ async def _body(receive: Receive) -> bytes:
             return body
 
 
-_STATUSES = {TooLargeError: 413, InputError: 400, OriginError: 403, AccessError: 401, NotFoundError: 404}
+_STATUSES = {
+    MethodError: 405,
+    TooLargeError: 413,
+    InputError: 400,
+    OriginError: 403,
+    AccessError: 401,
+    NotFoundError: 404,
+}
 
 
 def _problem(_: str, error: BrigandError) -> Answer:

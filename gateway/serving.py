@@ -112,7 +112,7 @@ def serve(
                 "has a secret, or --insecure if a proxy or a private network protects it"
             )
         gateway = Gateway(pool, secret, loopback=loopback)
-        http = http_server(gateway.app, ssl_certfile=certificate, ssl_keyfile=key)
+        http = http_server(gateway, ssl_certfile=certificate, ssl_keyfile=key)
         # uvicorn raises the signal again once it has stopped, which must not end the process before the last flush.
         for ending in (signal.SIGTERM, signal.SIGINT):
             signal.signal(ending, http.handle_exit)

@@ -120,6 +120,7 @@ def test_choosing_and_every_refusal(gateway, server):
     first = gateway.post(CHOOSE)
     assert [gateway.post(CHOOSE, previous=first["token"]) for _ in range(10)] == [first] * 10
     assert gateway.request("POST", CHOOSE)[1]["arm"] in ARMS
+    assert gateway.request("GET", CHOOSE)[0] == 405
     server.admin.create("rounds", agents=2)
     server.admin.create("shop/é 1", algorithm="pooled", arms=["x"], reward_range=(0, 100))
     other = gateway.post(f"/v1/experiments/{quote('shop/é 1')}/choose")
