@@ -56,6 +56,14 @@ def test_sharing_pays_under_any_algorithm(model, algorithm, goal):
     assert oracle.regret < learned.regret < 0.9 * none.regret
 
 
+@pytest.mark.parametrize("algorithm", ["central", "pooled"])
+def test_regret_is_in_the_units_of_the_rewards(algorithm):
+    options = BERNOULLI | {"algorithm": algorithm, "tasks": 2, "horizon": 10, "runs": 3}
+    assert brigand.simulate(**options, reward_range=(0, 8)).regret == pytest.approx(
+        8 * brigand.simulate(**options).regret
+    )
+
+
 def test_every_algorithm_meets_the_same_tasks_and_each_run_new_ones():
     # With so many pulls, and tasks so alike, a run's best arm is that of its γ.
     options = GAUSSIAN | {"sigma": 1e-3, "sigma_0": 1e-4, "tasks": 2, "horizon": 40, "runs": 6}

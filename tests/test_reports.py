@@ -7,7 +7,7 @@ import stat
 from pathlib import Path
 
 import pytest
-from conftest import cli, cli_json
+from conftest import cli, cli_json, eventually
 from hypothesis import example, given
 from hypothesis import strategies as st
 from reading_reports import chart_titles, page, rows, save_spec
@@ -33,7 +33,29 @@ def test_a_run_leaves_a_report_that_agrees_with_it_and_can_repeat_it():
     assert {row["arm"]: int(row["pulls"]) for row in rows("new/out/arms.csv")} == result.pulls
     assert sum(int(row["bytes"]) for row in rows("new/out/rounds.csv")) == result.bytes
     assert [agent["pulls"] for agent in json.loads(Path("new/out/agents.json").read_text())] == [5000, 5000]
+    end = rows("new/out/figures/regret-over-time.csv")[-1]
+    assert [float(end["pulls by the fleet"]), float(end["regret"])] == pytest.approx([10_000, result.regret])
     assert brigand.simulate(save_spec("new/out"), runs=1).pulls == result.pulls
+
+
+def test_the_recipe_names_the_table_and_the_function():
+    Path("ab.csv").write_text("arm\na\nb\n")
+    Path("judge.py").write_text("def score(arm):\n    return float(arm == 'b')\n")
+    cli("run", "--arms", "ab.csv", "--reward-fn", "judge:score", "--agents", 1, "--horizon", 20, "--out", "out")
+    assert cli_json("run", save_spec("out"))[0].best_arm == "b"
+
+    write_report(brigand.run(arms="ab.csv", reward_fn=lambda arm: 0.5, agents=1, horizon=4), "out")
+    assert "# Give the same reward_fn again." in page("out")
+
+
+def test_after_a_lost_agent_the_regret_chart_ends_at_the_headers_figure(server, spawn):
+    server.admin.create("e", algorithm="pooled", rounds=40, agents=2, horizon=10**6, lease=0.5, seed=1)
+    agents = [spawn("agent", "e", "--server", server.agent_file, "--delay-ms", 25) for _ in range(2)]
+    eventually(lambda: server.admin.status("e").rounds > 5)
+    agents[0].kill()
+    result = server.admin.wait("e", details=True)
+    assert result.curve[-1]["regret"] == result.regret
+    assert result.curve[-1]["pulls"] == pytest.approx(sum(result.pulls.values()) + result.pulls_unreported, rel=0.01)
 
 
 def test_awkward_names_stay_text_in_the_page_the_terminal_and_a_spreadsheet(server):

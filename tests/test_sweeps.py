@@ -7,6 +7,7 @@ from xml.etree import ElementTree
 import pytest
 from conftest import cli, cli_json
 from reading_reports import chart_titles, page, rows, save_spec, specs
+from scipy.stats import binomtest
 
 import brigand
 from brigand import write_report
@@ -71,6 +72,7 @@ def test_a_rule_takes_the_place_of_elimination_alone():
 def test_rounds_is_a_list_for_the_algorithms_that_take_it():
     results = brigand.simulate(algorithm="pooled,central", rounds="3,10", **SMALL)
     assert labels(results) == ["pooled, 3 rounds", "pooled, 10 rounds", "central"]
+    assert [result.rounds for result in results] == [3, 10, 300]
     write_report(results, "out")
     points = rows("out/figures/regret-against-rounds.csv")
     assert [row["series"] for row in points] == ["pooled", "pooled", "central"]
@@ -102,6 +104,9 @@ def test_a_sweep_of_budgets_leads_with_the_best_arm_found_and_can_be_repeated():
     results = brigand.simulate(budget=[200, 400], runs=2)
     write_report(results, "out")
     assert chart_titles("out")[0] == "Best arm found against budget"
+    for result, row in zip(results, rows("out/figures/best-arm-found-against-budget.csv"), strict=True):
+        interval = binomtest(round(2 * result.best_found), 2).proportion_ci(method="wilson")
+        assert [float(row["low"]), float(row["high"])] == pytest.approx(interval, abs=1e-4)
     assert labels(results) == ["budget 200", "budget 400"]
     assert [again.regret for again in brigand.simulate(save_spec("out"))] == [result.regret for result in results]
 
