@@ -10,15 +10,15 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from brigand.cli.printing import plain
-from brigand.common.results import Result
+from brigand.common.results import ELIMINATION_ROUNDS, Result
 from brigand.proto.experiment_pb2 import Definition
 from brigand.report.wording import counted
 
 if TYPE_CHECKING:
     from brigand.server.serving import Server
 
-# The pooled algorithm's hundred rounds differ little, so only some are shown.
-POOLED_ROUNDS_PER_LINE = 10
+# Outside elimination, rounds differ little, so only some are shown.
+ROUNDS_PER_LINE = 10
 
 
 @contextmanager
@@ -93,10 +93,12 @@ class RunProgress(ExitStack):
 def _lines(row: Result) -> Iterator[str]:
     if row.kind == "reallocation":
         kept = ("" if row.fewest_held == row.most_held else f"{row.fewest_held:,} to ") + counted(row.most_held, "arm")
-        yield f"stage 1  burn-in       each agent eliminated alone for {row.steps:,} steps, and kept {kept}"
+        yield f"stage 1  burn-in       each agent played alone for {row.steps:,} steps, and kept {kept}"
         yield f"stage 2  reallocation  the union of survivors is dealt out     arms left {row.arms_left:,}"
-    elif row.kind == "pooled" and row.phase and row.phase % POOLED_ROUNDS_PER_LINE == 0:
+    elif row.kind == "pooled" and row.phase and row.phase % ROUNDS_PER_LINE == 0:
         yield f"round {row.phase:<3}  pooled  {row.steps:,} pulls by each agent  arms left {row.arms_left:,}"
-    elif row.kind not in ("pooled", "final"):
+    elif row.kind == "exchange" and (row.round < ROUNDS_PER_LINE or row.round % ROUNDS_PER_LINE == 0):
+        yield f"round {row.round:<3}  {counted(row.steps, 'pull')} by each agent"
+    elif row.kind in ELIMINATION_ROUNDS:
         theta = "" if row.theta is None else f"θ* {row.theta:.10g}" if abs(row.theta) >= 1e4 else f"θ* {row.theta:#.5g}"
         yield f"stage 2  {row.kind:<14}phase {row.phase:<4}{theta:<30}arms left {row.arms_left:,}"

@@ -8,6 +8,8 @@ ONLY_SUCCESSES = (
     "Only successes are being reported, so every arm looks perfect and no winner can be named. "
     "Report every outcome, 0 too, or use a reward_window so that silence counts as 0."
 )
+# The kinds of round in which arms are eliminated.
+ELIMINATION_ROUNDS = ("reallocation", "max-sample", "rebalance", "shared")
 
 
 class Result(dict[str, Any]):

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 
+from brigand.common.results import ELIMINATION_ROUNDS
 from brigand.report.charts import Chart, chart, series
 from brigand.report.view import Section, View
 from brigand.report.wording import counted
@@ -25,7 +26,7 @@ class RoundsView(View):
         yield Section("Communication", self._slowest(), charts)
 
     def _elimination_charts(self) -> Iterator[Chart | None]:
-        rounds = [row for row in self.result.round_table if row["kind"] not in ("pooled", "final")]
+        rounds = [row for row in self.result.round_table if row["kind"] in ELIMINATION_ROUNDS]
         thetas = {row["phase"]: row["theta"] for row in rounds if row["theta"] is not None}
         left = ({0: len(self.result.means)} if rounds else {}) | {row["phase"] or 1: row["arms_left"] for row in rounds}
         extreme = "largest" if self.result.spec["goal"] == "maximize" else "smallest"

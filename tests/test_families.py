@@ -155,7 +155,7 @@ def test_evidence_waits_for_a_service_that_is_away(unstarted_server, spawn):
     with brigand.Client("priors/admin.url") as direct:
         eventually(lambda: [family.tasks for family in direct.families.list()] == [2])
         taught = direct.families.show("f")
-        server.admin.stop("kept")
+        server.admin.stop("kept", "b")
         assert server.admin.families.show("f") == taught
     priors.process.terminate()
     assert priors.process.wait() == 0
