@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
+from itertools import starmap
 from typing import Any
 
 from brigand.common.algorithms.registry import allow_algorithm, allow_rule
@@ -43,8 +44,10 @@ def simulate(spec: SpecFile = None, *, progress: Progress | None = None, **optio
     jobs = [(study, block) for study in studies for block in study.blocks(runs)]
     results: list[Result] = []
     finished: list[Result] = []
+    # No other process could load a class that was defined in the caller's script or notebook.
+    is_local = any(str(name).startswith("__main__:") for each in specs for name in (each.algorithm, each.rule))
     with site_for(specs[0]) as site:
-        for block in site.map(Study.play, jobs):
+        for block in (starmap if is_local else site.map)(Study.play, jobs):
             finished += block
             if len(finished) == runs:
                 results.append(Result(aggregation.over_runs(finished), **specs[len(results)].facts()))

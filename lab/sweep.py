@@ -119,7 +119,8 @@ def _as_spec_file(
     for key in options:
         values = [method if key == "method" else getattr(spec, key) for spec, method in chosen]
         if key in lists:
-            given[key] = [_written(key, value) for value in dict.fromkeys(values) if value is not None]
+            written = [_written(key, value) for value in dict.fromkeys(values) if value is not None]
+            given[key] = None if None in written else written
         elif key not in ("ray", "server", "name", "resume"):
             given[key] = _written(key, next(value for value in values if value is not None))
     return given
@@ -129,13 +130,22 @@ def _written(key: str, value: Any) -> Any:
     if isinstance(value, Path) or (key == "cases" and isinstance(value, str)):
         return str(Path(value).absolute())
     if callable(value):
-        module, name = getattr(value, "__module__", ""), getattr(value, "__qualname__", "<")
-        if module == "__main__":
-            module = Path(getattr(sys.modules[module], "__file__", "")).stem
-        return f"{module}:{name}" if module and "<" not in name and not inspect.ismethod(value) else None
+        name = f"{getattr(value, '__module__', '')}:{getattr(value, '__qualname__', '<')}"
+        return None if inspect.ismethod(value) else _importable(name)
+    if key in ("algorithm", "rule", "reward_fn"):
+        return _importable(value)
     if key == "arms" and not (isinstance(value, list | dict) and len(value) <= MOST_ARMS_REPEATED):
         return None
     return None if key == "cases" else list(value) if isinstance(value, tuple) else value
+
+
+def _importable(name: str) -> str | None:
+    """`module:name` as another command would load it, if it could."""
+    folder, mark, name = name.rpartition("/./")
+    if name.startswith("__main__:"):
+        script = getattr(sys.modules["__main__"], "__file__", "<notebook>")
+        name = name.replace("__main__", Path(script).stem, 1)
+    return None if "<" in name else f"{Path(folder).absolute() if mark else ''}{mark}{name}"
 
 
 def definitions(spec: Spec, tables: list[ArmsTable]) -> list[Definition]:

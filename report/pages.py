@@ -65,7 +65,7 @@ def experiment_page(result: Result, *, served: bool = False) -> str:
     arms = view.leading_arms(ARMS_SHOWN)
     ends = [end for arm in arms for end in result.intervals[arm] or ()]
     # Agents in trouble come first, so that they are among those shown.
-    agents = sorted(result.agent_table, key=lambda agent: agent["health"] not in ("lost", "silent"))
+    agents = sorted(result.get("agent_table", []), key=lambda agent: agent["health"] not in ("lost", "silent"))
     return render(
         "experiment.html",
         served=served,
@@ -77,7 +77,9 @@ def experiment_page(result: Result, *, served: bool = False) -> str:
         agents=agents[:MOST_ROWS],
         health=Counter(agent["health"] for agent in agents),
         tasks=result.get("task_table", [])[-MOST_ROWS:],
-        recipes=[_recipe(result, result.spec | result.get("options", {}) | {"seed": result.seed})],
+        recipes=[]
+        if result.spec.get("live")
+        else [_recipe(result, result.spec | result.get("options", {}) | {"seed": result.seed})],
     )
 
 

@@ -148,7 +148,7 @@ class View:
         return row | {"low": low, "high": high, "p_best": result.p_best[arm]}
 
     def tables(self) -> dict[str, Rows]:
-        result, fates, agents = self.result, self.fates(), self.result.agent_table
+        result, fates, agents = self.result, self.fates(), self.result.get("agent_table", [])
         tables: dict[str, Rows] = {
             "summary": [single_values(result)],
             "arms": [self.arm_row(arm) | {"status": fates.get(arm)} for arm in result.means],

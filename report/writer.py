@@ -28,14 +28,14 @@ _COLUMNS_IF_EMPTY = {
 
 
 def write_report(results: Result | list[Result], folder: str | os.PathLike[str]) -> Path:
-    """Of what `run`, `simulate` or `Client.status(name, details=True)` returned. Returns the page's path."""
+    """Of what `run`, `simulate`, `Agent.result` or `Client.status(name, details=True)` gave. Returns the page's path."""
     tables: Mapping[str, Rows]
     listed = results if isinstance(results, list) else [results]
     if listed and all("run_table" in result for result in listed):
         sweep = Sweep(listed)
         sections = list(sweep_charts.sections(sweep))
         page, tables = pages.sweep_page(sweep, sections), sweep.tables()
-    elif len(listed) == 1 and "agent_table" in listed[0]:
+    elif len(listed) == 1 and listed[0].keys() & {"agent_table", "shares"}:
         view = view_of(listed[0])
         page, tables, sections = pages.experiment_page(listed[0]), view.tables(), list(view.sections())
     else:

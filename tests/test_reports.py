@@ -75,6 +75,15 @@ def test_awkward_names_stay_text_in_the_page_the_terminal_and_a_spreadsheet(serv
     assert all(name in printed for name in AWKWARD)
 
 
+def test_an_agent_with_no_server_has_a_report():
+    agent = brigand.Agent("alone", ["a", "b"])
+    for number in range(50):
+        agent.reward(agent.choose(), number % 2)
+    write_report(agent.result(), "out")
+    assert sum(int(row["decisions"]) for row in rows("out/arms.csv")) == 50
+    assert "<h2>Agents" not in page("out")
+
+
 def test_an_experiment_that_has_not_begun_has_a_report(server):
     server.admin.create("idle", agents=2)
     write_report(server.admin.status("idle", details=True), "out")

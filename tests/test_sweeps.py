@@ -1,5 +1,8 @@
 """Sweeps: which combinations are played, what they are called, their figures, and how to repeat them."""
 
+import os
+import subprocess
+import sys
 import tomllib
 from pathlib import Path
 from xml.etree import ElementTree
@@ -67,6 +70,23 @@ def test_a_rule_takes_the_place_of_elimination_alone():
     assert [mine.regret == theirs.regret for mine, theirs in zip(ruled, plain, strict=True)] == [False, True, True]
     with pytest.raises(brigand.InputError, match="takes the place of elimination"):
         brigand.simulate(rule="lax:Lax", algorithm="paper,demab")
+
+
+def test_a_class_in_a_script_stands_in_a_list_however_long_the_sweep_takes():
+    Path("study.py").write_text(
+        """import brigand, brigand.lab.sites
+class First(brigand.Algorithm):
+    def agent_step(self, agent, message): agent.pull([0])
+    def coordinator_step(self, fleet, reports): fleet.finish(0)
+if __name__ == "__main__":
+    brigand.lab.sites.WORTH_SHARING_S = 0
+    results = brigand.simulate(arms={"a": 0.25, "b": 0.5}, algorithm=[First, "paper"], horizon=10, runs=3)
+    brigand.write_report(results, "out")
+"""
+    )
+    subprocess.run([sys.executable, "study.py"], check=True, env=os.environ | {"LOKY_MAX_CPU_COUNT": "2"})
+    assert next((row["algorithm"], row["regret"]) for row in rows("out/summary.csv")) == ("__main__:First", "10.0")
+    assert cli_json("simulate", save_spec("out"))[0].regret == 10
 
 
 def test_rounds_is_a_list_for_the_algorithms_that_take_it():
