@@ -74,12 +74,11 @@ def _compared(name: str, table: Path, algorithm: str, horizon: int, runs: int) -
 def _made_series() -> Iterator[tuple[str, Array]]:
     rng = np.random.default_rng(0)
     levels, deviations = rng.standard_normal((100, 1)), rng.standard_normal((100, 6))
-    yield "rise and fall by a factor", expit(-2.5 + levels + np.linspace(-0.3, 0.3, 6) + 0.05 * deviations)
-    yield "rise and fall by an amount", rng.uniform(0.15, 0.85, (100, 1)) + np.linspace(-0.05, 0.05, 6)
-    yield "rise and fall, no arm favoured", expit(-2.5 + levels + 0.2 * deviations)
+    yield "same order", expit(-2.5 + levels + np.linspace(-0.3, 0.3, 6) + 0.05 * deviations)
+    yield "no arm favoured", expit(-2.5 + levels + 0.2 * deviations)
 
 
-def _print_comparisons(title: str, tables: Iterable[tuple[str, Path]]) -> None:
+def _print_comparisons(title: str, tables: Iterable[tuple[str, Path]], runs: int) -> None:
     header = [
         "Tasks",
         "Algorithm",
@@ -91,19 +90,19 @@ def _print_comparisons(title: str, tables: Iterable[tuple[str, Path]]) -> None:
         "Lost alone",
         "in a family",
     ]
-    settings = [("pooled", 1_000, 1), ("elimination", 1_000, 4), ("elimination", 100_000, 2)]
+    settings = [("pooled", 1_000, runs), ("elimination", 1_000, runs), ("elimination", 100_000, runs // 2)]
     harness.table(title, header, (_compared(*table, *setting) for table in tables for setting in settings))
 
 
 def made_series() -> None:
     with tempfile.TemporaryDirectory() as folder:
         tables = ((name, _written(means, folder)) for name, means in _made_series())
-        _print_comparisons("100 tasks of 6 arms that move together, 2 agents", tables)
+        _print_comparisons("100 tasks of 6 arms that move together, 2 agents", tables, 6)
 
 
 def real_series(scenarios: Path) -> None:
     tables = [(name, scenarios / f"{name}.csv") for name in ("home-runs", "upworthy-1000")]
-    _print_comparisons("Series from real data, 2 agents", tables)
+    _print_comparisons("Series from real data, 2 agents", tables, 2)
 
 
 def misleading(runs: int = 100) -> None:

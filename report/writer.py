@@ -28,7 +28,7 @@ _COLUMNS_IF_EMPTY = {
 
 
 def write_report(results: Result | list[Result], folder: str | os.PathLike[str]) -> Path:
-    """Of what `run`, `simulate`, `Agent.result` or `Client.status(name, details=True)` gave. Returns the page's path."""
+    """Of what `run`, `simulate`, `Agent.result` or `Client.status(name, details=True)` gave. Returns the page."""
     tables: Mapping[str, Rows]
     listed = results if isinstance(results, list) else [results]
     if listed and all("run_table" in result for result in listed):
