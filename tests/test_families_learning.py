@@ -96,6 +96,12 @@ def test_an_import_teaches_as_its_tasks_would_one_by_one_and_can_be_corrected(se
     assert moments("corrected")[:4] == pytest.approx(moments("single")[:4], rel=0.2)
 
 
+@pytest.mark.filterwarnings("error")
+def test_rewards_too_small_to_square_teach_nothing(service):
+    give(service, "tiny", np.full(4, 50.0), 1e-160 * np.arange(4), sd=1e-160)
+    assert not ask(service).means
+
+
 def test_an_accent_matches_however_it_is_encoded(service):
     def task(accent):
         return Task(

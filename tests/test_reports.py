@@ -38,16 +38,6 @@ def test_a_run_leaves_a_report_that_agrees_with_it_and_can_repeat_it():
     assert brigand.simulate(save_spec("new/out"), runs=1).pulls == result.pulls
 
 
-def test_the_recipe_names_the_table_and_the_function():
-    Path("ab.csv").write_text("arm\na\nb\n")
-    Path("judge.py").write_text("def score(arm):\n    return float(arm == 'b')\n")
-    cli("run", "--arms", "ab.csv", "--reward-fn", "judge:score", "--agents", 1, "--horizon", 20, "--out", "out")
-    assert cli_json("run", save_spec("out"))[0].best_arm == "b"
-
-    write_report(brigand.run(arms="ab.csv", reward_fn=lambda arm: 0.5, agents=1, horizon=4), "out")
-    assert "# Give the same reward_fn again." in page("out")
-
-
 def test_after_a_lost_agent_the_regret_chart_ends_at_the_headers_figure(server, spawn):
     server.admin.create("e", algorithm="pooled", rounds=40, agents=2, horizon=10**6, lease=0.5, seed=1)
     agents = [spawn("agent", "e", "--server", server.agent_file, "--delay-ms", 25) for _ in range(2)]

@@ -126,7 +126,7 @@ def _gaussian_readings(whole: Any, evidence: Evidence) -> tuple[Array, Array, Ar
     means = evidence.means[evidence.pulls > 0]
     if not whole["tasks"]:
         whole["origin"], whole["unit"] = means.mean(), np.sqrt(evidence.m2.sum() / evidence.pulls.sum() + means.var())
-        if whole["unit"] <= 1e-13 * np.abs(means).max():
+        if whole["unit"] <= max(1e-13 * np.abs(means).max(), 1e-100):
             return np.zeros(1), np.zeros(len(evidence)), np.zeros(len(evidence))
     unit, noise = whole["unit"], Gaussian(minimize=False).noise(evidence)
     raw = mean_readings(evidence, noise)
