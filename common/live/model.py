@@ -81,7 +81,7 @@ class LiveModel:
         self._history, self._pacing = History(), Pacing(self._window)
         # The sums of the history that the view stands for, if there has been one.
         self._viewed: Array | None = None
-        self._fresh, self._waiting, self._unstored = list[Tally](), list[Tally](), list[Tally]()
+        self._fresh, self._waiting, self._unstored = list[Tally](), list[Tally](), Tally.EMPTY
         self._journal, self._stored_at, self._obsolete = Tally.EMPTY, -math.inf, list[str]()
         self._last_shares = np.zeros(0)
         self._restart(scale_for(self.reward_model, 0))
@@ -128,7 +128,7 @@ class LiveModel:
             self.news += (self._history.sums - before)[:2].max() / max(before[0], 1)
             self._fresh.append(tally)
             if self._stored_at > -math.inf:
-                self._unstored.append(tally)
+                self._unstored += tally
 
     def refresh(self, now: float) -> bool:
         """Look at what was added, and learn from it if it is much or surprising. True if policies are outdated."""
@@ -165,7 +165,7 @@ class LiveModel:
             self._tracker.advance(Tally.joined(parts), now, history.tally if self._viewed is None else None)
             self._allocation = None
         else:
-            for part in filter(len, parts):
+            for part in filter(len, parts if self._pacing.alarmed else [Tally.joined(parts)]):
                 self._tracker.advance(part, now, None)
                 self._allocation = None
         self._pacing.ran(now)
@@ -246,9 +246,9 @@ class LiveModel:
         stored = self._stored_at > -math.inf
         if not self._obsolete and not (self._unstored if stored else self._history.sums.any()):
             return {}
-        added, self._unstored = self._unstored, []
+        added, self._unstored = self._unstored, Tally.EMPTY
         if abs(self._now - self._stored_at) < max(SNAPSHOT_S, len(self.names) / ARMS_PER_SECOND):
-            journal = Tally.joined([self._journal, *added])
+            journal = Tally.joined([self._journal, added])
             self._journal = journal.merged(stretch_of(journal.cells.time, self._now, 1, 2.0 if self._window else 64.0))
             return {JOURNAL: encode_tally(self._journal, self.keys)}
         obsolete, self._obsolete, self._journal, self._stored_at = self._obsolete, [], Tally.EMPTY, self._now
@@ -269,7 +269,7 @@ class LiveModel:
                 tracker.lift = tracker.settled_lift
             self._journal = self.decode(records.get(JOURNAL, b""))
             self.add(self._journal, max(self._now, self._journal.cells.time.max(initial=0)))
-            self._unstored = []
+            self._unstored = Tally.EMPTY
         elif obsolete := formats.format_1_keys(records):
             archive, past, recent = formats.read_format_1(records, self._window)
             self._tracker.settled.start_from(archive.padded(len(self.names)), 0)

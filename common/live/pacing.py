@@ -7,15 +7,15 @@ from brigand.common.live.tally import TICK_S, Tally
 
 
 class Pace:
-    # The filter runs once the evidence since the last change has grown by this share, but not more often than once
-    # per so many arms.
-    GROWTH, ARMS_PER_DECISION = 0.1, 8
+    # The filter runs once the evidence since the last change has grown by this share, or by the second while the
+    # shares stay put; but not more often than once per so many arms.
+    GROWTH, CALM_GROWTH, ARMS_PER_DECISION = 0.1, 0.25, 8
     # If a second has passed, it also runs after this many rewards: fewer while the shares move by more than STIR.
     LEAST_PATIENCE, MOST_PATIENCE, STIR = 32, 512, 0.02
     # And at once if the rewards' surprise, less what chance gives each time, adds up to this many nats.
     ALARM, ALLOWANCE = 4.0, 0.7
     # The rewards are looked at once a tick, but within these numbers of decisions, and within this time.
-    FEWEST, MOST, LONGEST_S = 4, 4096, 600.0
+    FEWEST, MOST, LONGEST_S = 4, 8192, 600.0
 
 
 class Pacing:
@@ -35,7 +35,8 @@ class Pacing:
         self._decisions += decisions
         self._waiting += max(decisions, rewards) if self._window else rewards
         least = max(len(beliefs) / Pace.ARMS_PER_DECISION, 1)
-        growth = max(Pace.GROWTH * (beliefs.decisions - beliefs.changed_at), least)
+        share = Pace.CALM_GROWTH if self._patience == Pace.MOST_PATIENCE else Pace.GROWTH
+        growth = max(share * (beliefs.decisions - beliefs.changed_at), least)
 
         in_a_tick = decisions * TICK_S / elapsed if elapsed > 0 else Pace.MOST
         unrewarded = Pace.GROWTH * (self._decisions - beliefs.decisions)
@@ -51,7 +52,11 @@ class Pacing:
         if rewards and beliefs.decisions:
             self.alarm = max(self.alarm + _surprise(fresh, beliefs), 0)
         impatient = self._waiting >= self._patience and abs(now - self._ran_at) >= 1
-        return self._waiting >= growth or impatient or self.alarm > Pace.ALARM
+        return self._waiting >= growth or impatient or self.alarmed
+
+    @property
+    def alarmed(self) -> bool:
+        return self.alarm > Pace.ALARM
 
     def ran(self, now: float) -> None:
         self._waiting, self.alarm, self._ran_at = 0.0, 0.0, now

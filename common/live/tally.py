@@ -47,8 +47,8 @@ def stretch_of(
 
 
 def root_sum_of_squares(groups: Array, values: Array, size: int) -> Array:
-    largest = float(np.abs(values).max(initial=0)) or 1.0
-    return np.asarray(largest * np.sqrt(np.bincount(groups, (values / largest) ** 2, size)))
+    largest = float(max(values.max(initial=1e-300), -values.min(initial=0)))
+    return np.asarray(largest * np.sqrt(np.bincount(groups, np.square(values * (1 / largest)), size)))
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ class Tally:
     def cells(self) -> Cells:
         return Cells(*self.table)
 
-    @property
+    @cached_property
     def raw(self) -> Array:
         """Marks the cells that between them count each observation once."""
         return np.asarray((self.cells.rival < 0) & (self.cells.rival > FIRST_DELAY))

@@ -29,7 +29,7 @@ def tally_of(observations: Observations, slot_of_half_key: dict[int, int], windo
     made, rewards, offers = observations
     if not len(made.slots) and not len(rewards.slots):
         return Tally.EMPTY
-    ticks = np.concatenate([made.decided, rewards.decided]) // TICK_S
+    ticks = np.floor(np.concatenate([made.decided, rewards.decided]) / TICK_S)
     slots = np.concatenate([made.slots, rewards.slots])
     first, arms, kinds = ticks.min(), slots.max() + 1, len(offers)
     codes = (ticks - first).astype(np.int64) * arms + slots
