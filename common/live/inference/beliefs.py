@@ -94,7 +94,8 @@ class Beliefs:
         self._present = None
         if doubt:
             odds = doubt / (1 - doubt) * np.outer(seen.pulls > 0, np.array([0.1, 0.5, 0.4, 0, 0, 0]))
-            self.hypotheses = changepoints.likeliest(self.with_newborn(np.arange(len(self)), odds), rows.mean.shape[1])
+            table = self.with_newborn(np.arange(len(self)), odds)
+            self.hypotheses = changepoints.likeliest(table, rows.mean.shape[1], self.scale, self.present.noise)
 
     @property
     def present(self) -> Present:

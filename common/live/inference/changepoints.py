@@ -40,6 +40,7 @@ class Hazard:
     SHORTEST = 1000.0
     # The widths of REDRAWN and NUDGED, as multiples of the arms' spread, and the least spread in natural steps.
     BEHIND = 0.7
+    KEPT = 12
     KEPT = 10
     REDRAWN, NUDGED, LEAST_SPREAD = 1.5, 0.5, 0.2
 
@@ -65,7 +66,7 @@ class Hypotheses(NamedTuple):
 
 
 def kept_hypotheses(arms: int) -> int:
-    return 10 if arms <= 128 else 4 if arms <= 4096 else 2
+    return Hazard.KEPT if arms <= 128 else 4 if arms <= 4096 else 2
 
 
 def blank_hypotheses(scale: Scale, arms: int, kept: int) -> Array:
@@ -130,8 +131,14 @@ def with_newborn(
     return both
 
 
-def likeliest(table: Array, kept: int) -> Array:
-    order = np.argsort(-table[0], axis=1)[:, :kept]
-    table = table[:, np.arange(len(order))[:, None], order]
-    table[0] /= table[0].sum(axis=1, keepdims=True)
-    return table
+def likeliest(table: Array, kept: int, scale: Scale, noise: Array) -> Array:
+    """The likeliest hypotheses. Each of the others leaves its chance to the one most like it, so no doubt is lost."""
+    arms = np.arange(table.shape[1])[:, None]
+    table = table[:, arms, np.argsort(-table[0], axis=1)]
+    rows = Hypotheses(*table)
+    link, variance = scale.link(rows.mean), 1 / (rows.worth * scale.information(rows.mean, noise[:, None]) + 1e-100)
+    # The symmetric Kullback-Leibler divergence of two normal beliefs, but for a constant.
+    apart = np.square(link[:, kept:, None] - link[:, None, :kept]) + variance[:, kept:, None] + variance[:, None, :kept]
+    heirs = (apart * (1 / variance[:, kept:, None] + 1 / variance[:, None, :kept])).argmin(axis=2) + kept * arms
+    rows.chance[:, :kept] += np.bincount(heirs.ravel(), rows.chance[:, kept:].ravel(), kept * len(arms)).reshape(-1, kept)
+    return table[:, :, :kept]
