@@ -27,6 +27,25 @@ class River:
         self.policy.update(arm, bool(reward))
 
 
+class RiverRolling(River):
+    """Thompson sampling on each arm's last `window` rewards."""
+
+    def __init__(self, arms, window=1000):
+        from river import bandit, proba, utils
+
+        self.arms, self.policy = list(range(arms)), bandit.ThompsonSampling(utils.Rolling(proba.Beta(), window))
+
+
+class RiverDecaying(River):
+    """ε-greedy on means that decay, which keeps trying the other arms."""
+
+    def __init__(self, arms, epsilon=0.02, fading=0.002):
+        from river import bandit, stats
+
+        self.arms = list(range(arms))
+        self.policy = bandit.EpsilonGreedy(epsilon, reward_obj=stats.EWMean(fading), burn_in=20)
+
+
 class Mabwiser:
     def __init__(self, arms):
         from mabwiser.mab import MAB, LearningPolicy

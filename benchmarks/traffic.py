@@ -1,9 +1,8 @@
-"""Live traffic: a daily swing and late clicks on a simulated clock, and real Agents beside the simulator and Redis."""
+"""Live traffic: how often it is sure and wrong, late clicks, lift, and real Agents beside the simulator and Redis."""
 
 import multiprocessing
 import random
 import time
-from collections import defaultdict
 
 import joblib
 import numpy as np
@@ -11,76 +10,37 @@ import numpy as np
 import brigand
 from benchmarks import peers
 from benchmarks.harness import brigand_server, redis_server, table
-from brigand.agent.live.learner import Learner
-from brigand.common.live.timeline import TICK_S, Tally, arm_keys
-from brigand.common.spec.definition import define
-from brigand.common.spec.options import Spec
-from brigand.common.spec.tables.arms import ArmsTable
-from brigand.common.stats.evidence import Evidence
-from brigand.common.stats.packing import unpack_evidence
-from brigand.proto.live_pb2 import Delta, Terms
-from brigand.server.coordinators.live import LiveCoordinator
-from brigand.server.summary import summarizer
-
-MIDNIGHT = 1.8e9 // 86_400 * 86_400
-
-
-class Fleet:
-    """The real coordinator and learner, with a step's traffic as one delta."""
-
-    def __init__(self, arms, window=None):
-        names = [f"arm-{arm}" for arm in range(arms)]
-        definition = define("x", Spec(live=True, reward_window=window), ArmsTable(names))
-        self.server, self.learner = LiveCoordinator(definition, {}, MIDNIGHT), Learner(Terms(definition=definition))
-        self.server.register(1, "", MIDNIGHT)
-        self.keys, self.number = arm_keys(names).tobytes(), 0
-
-    def decide(self, count, rng):
-        return rng.multinomial(count, self.learner.shares(None)[1]).astype(float)
-
-    def report(self, now, *entries):
-        """Each entry is the time of some decisions, their counts, how many rewards they got, and the clicks."""
-        self.number += 1
-        delta = Delta(agent=1, number=self.number)
-        for decided, decisions, rewards, clicks in entries:
-            tally = Tally(decisions, Evidence(rewards, clicks, clicks * (rewards - clicks) / np.maximum(rewards, 1)))
-            delta.buckets.add(tick=int(decided // TICK_S), arms=self.keys, table=tally.packed())
-        self.learner.take_view(unpack_evidence(self.server.sync(delta, now).evidence), now)
+from tests.traffic import cases
+from tests.traffic.replay import DAY, Replay
 
 
 def false_winner(seed, per_second):
     """Whether six equal arms ever reach p_best 0.95, looked at every ten minutes for six hours; and at the end."""
-    rng, fleet, sure = np.random.default_rng(seed), Fleet(6), []
-    start = MIDNIGHT + rng.uniform(0, 86_400)
+    replay, sure = Replay(6, seed), []
+    start = replay.rng.uniform(0, DAY)
     for step in range(1, 181):
-        now = start + 120 * step
-        shown = fleet.decide(120 * per_second, rng)
-        clicks = rng.binomial(shown.astype(int), 0.02 * (1 + 0.3 * np.sin(2 * np.pi * now / 86_400)))
-        fleet.report(now, (now, shown, shown, clicks.astype(float)))
+        rate = 0.02 * (1 + 0.3 * np.sin(2 * np.pi * (start + replay.seconds) / DAY))
+        replay.step(120, (None, 120 * per_second, replay.clicks([rate] * 6)))
         if step % 5 == 0:
-            sure.append(max(summarizer(fleet.server, now)().p_best.values()) >= 0.95)
+            sure.append(replay.result().confidence >= 0.95)
     return any(sure), sure[-1]
 
 
 def late_clicks(seed, per_second, wait_out):
     """An hour's regret, with a 30-minute window and clicks 3 minutes late on average."""
-    rng, rates, step_s = np.random.default_rng(seed), np.linspace(0.015, 0.03, 6), 15
-    fleet, due, regret, nothing = Fleet(6, None if wait_out else 1800), defaultdict(list), 0.0, np.zeros(6)
-    start = MIDNIGHT + rng.uniform(0, 86_400)
-    for step in range(3600 // step_s):
-        now, shown = start + step * step_s, fleet.decide(step_s * per_second, rng)
-        clicks = rng.binomial(shown.astype(int), rates)
-        regret += shown @ (rates.max() - rates)
-        if wait_out:
-            due[step + 1800 // step_s].append((now, shown, shown, clicks.astype(float)))
-        else:
-            due[step].append((now, shown, nothing, nothing))
-            clicked, late = np.arange(6).repeat(clicks), (rng.exponential(180, clicks.sum()) / step_s).round()
-            for delay in np.unique(late[late <= 1800 // step_s]):
-                arrived = np.bincount(clicked[late == delay], minlength=6).astype(float)
-                due[step + int(delay)].append((now, nothing, arrived, arrived))
-        fleet.report(now, *due.pop(step, []))
-    return regret
+    replay, rates = Replay(6, seed, reward_window=None if wait_out else 1800), np.linspace(0.015, 0.03, 6)
+
+    def clicks(arms):
+        clicked, late = replay.clicks(rates)(arms), replay.rng.exponential(180, len(arms))
+        return (clicked, 1800) if wait_out else (np.where(clicked & (late <= 1800), 1, np.nan), late)
+
+    return sum((rates.max() - rates[replay.step(15, (None, 15 * per_second, clicks))[0]]).sum() for _ in range(240))
+
+
+def calibration_rows(runs):
+    for case in cases.CASES.values():
+        wrong, nearly, held, share, *_ = over_seeds(lambda seed, case=case: cases.judged(case, seed), runs)
+        yield case.__doc__, *(f"{figure:.1%}" for figure in (wrong, nearly, held, share))
 
 
 def over_seeds(function, runs, *arguments):
@@ -144,5 +104,13 @@ def figures(scenarios):
     regrets = {rate: [float(over_seeds(late_clicks, 60, rate, wait)) for wait in (False, True)] for rate in (20, 200)}
     rows = ((rate, ours, waiting, f"{ours / waiting:.2f}×") for rate, (ours, waiting) in regrets.items())
     table("An hour's regret with late clicks", ["Views a second", "brigand", "Waiting the window out", "Ratio"], rows)
+    header = ["Case", "A wrong arm at 0.99", "At 0.95", "Intervals that held", "The best arm's late share"]
+    table("Looked at throughout, 100 runs", header, calibration_rows(100))
+    header = ["Mean estimate", "Held at the end", "Held at every look", "All traffic: error", "Held"]
+    table(
+        "A true lift of 20% under a daily swing, 500 runs",
+        header,
+        [map("{:.1%}".format, over_seeds(cases.lifted, 500))],
+    )
     header = ["Live regret", "Simulated", "Ratio", "Syncs", "Batched Redis with as many"]
     table("8 processes at 200 decisions a second for 15 s, 20 arms", header, live_rows())

@@ -1,10 +1,18 @@
 """The statistics of live traffic, driven through the live model's own interface on a simulated clock."""
 
+import itertools
+
 import numpy as np
+import pytest
+from traffic import cases
 from traffic.replay import DAY, HOUR, MIDNIGHT, Replay
 
+from brigand import InputError
 from brigand.common.live.model import LiveModel
 from brigand.common.live.observations import Decisions, Observations, Rewards
+from brigand.common.stats.evidence import Evidence
+from brigand.common.stats.packing import pack_counts, pack_rows
+from brigand.proto.experiment_pb2 import Definition
 
 
 def show(model, now, views, clicks):
@@ -32,3 +40,210 @@ def test_what_old_traffic_showed_is_kept_and_stored():
     again = LiveModel(model.definition, records={key: value for key, value in model.take_changes().items() if value})
     assert again.policy(None).probabilities[1] > 0.99
     assert again.totals.total.tolist() == [254, 503]
+
+
+def settled(rates=(0.99, 0.97, 0.95), seed=0, **options):
+    replay = Replay(len(rates), seed, **options)
+    replay.run(4 * HOUR, 5, replay.clicks(rates), most=2000)
+    return replay
+
+
+@pytest.mark.parametrize("among", [None, [0, 1]])
+def test_a_leader_that_breaks_is_left_at_once_and_gets_its_traffic_back(among):
+    replay = Replay(3, 1)
+
+    def share_of_the_first(rate, steps, calls):
+        traffic = among, calls, replay.clicks([rate, 0.97, 0.95])
+        return np.concatenate([replay.step(calls / 5, traffic)[0] for _ in range(steps)]) == 0
+
+    share_of_the_first(0.99, 50, 20)
+    assert share_of_the_first(0.99, 50, 1000)[-1000:].mean() > 0.95
+    broke_at = MIDNIGHT + replay.seconds
+    assert share_of_the_first(0, 60, 5).sum() <= 20
+    assert share_of_the_first(0, 40, 1000).mean() < 0.02
+    during = replay.result()
+    assert (during.best_arm, during.means["arm-0"] < 0.05, during.confidence < 0.99) == ("arm-1", True, True)
+    assert share_of_the_first(0.99, 60, 100)[-500:].mean() > 0.5
+
+    fall, rise = replay.result().changes
+    assert (fall["arm"], rise["arm"]) == ("arm-0", "arm-0")
+    assert fall["time"] == pytest.approx(broke_at, abs=60)
+    assert [fall["before"], rise["before"], rise["after"]] == pytest.approx([0.99, 0, 0.99], abs=0.03)
+    assert fall["after"] < 0.1
+
+
+def test_a_neglected_arm_that_becomes_the_best_is_found():
+    replay = settled([0.35, 0.3, 0.15])
+    replay.run(5 * HOUR, 5, replay.clicks([0.35, 0.3, 0.6]), most=500)
+    result = replay.result()
+    assert result.shares["arm-2"] > 0.95
+    assert [change["arm"] for change in result.changes] == ["arm-2"]
+
+
+def test_a_leader_that_fades_slowly_is_left():
+    replay, lost = settled(), 0.0
+    for rate in np.linspace(0.99, 0.8, 36):
+        rates = np.array([rate, 0.97, 0.95])
+        lost += replay.run(600, 5, replay.clicks(rates), most=500) @ (rates.max() - rates)
+    assert lost < 500, "staying would lose 8,000"
+    assert replay.result().best_arm == "arm-1"
+
+
+def test_arms_that_never_change_cost_little_and_show_no_change():
+    replay, rates = Replay(5, 0), np.linspace(0.02, 0.06, 5)
+    assert replay.run(DAY, 5, replay.clicks(rates), most=2000) @ (0.06 - rates) < 400
+    result = replay.result()
+    assert (result.best_arm, result.changes, replay.model.winner_now(MIDNIGHT + DAY)) == ("arm-4", [], 4)
+
+
+@pytest.mark.parametrize("name", [name for name in cases.CASES if name != "swing_in_a_window"])
+def test_it_is_not_sure_of_a_wrong_arm_and_its_intervals_hold(name):
+    wrong, _, held, *_ = cases.judged(cases.CASES[name], seed=0)
+    assert not wrong
+    assert held >= 0.8
+
+
+@pytest.mark.slow
+def test_equal_arms_that_swing_within_a_long_window_have_no_winner():
+    assert not any(cases.judged(cases.swing_in_a_window, seed)[1] for seed in range(3))
+
+
+@pytest.mark.parametrize("case", [cases.forced, cases.desktops, cases.row, cases.hanging])
+def test_the_best_arm_gets_the_traffic_that_it_may_have(case):
+    assert cases.judged(case, seed=1)[3] > 0.9
+
+
+def test_one_wild_call_moves_no_other_arm():
+    *_, (replay, _) = cases.outlier(0)
+    result = replay.result()
+    assert result.means["arm-1"] == pytest.approx(120, rel=0.15)
+    assert result.changes == []
+
+
+def test_intervals_allow_for_rewards_that_are_still_to_come():
+    replay, _ = list(itertools.islice(cases.late(0), 3))[-1]
+    result = replay.result()
+    assert result.means["arm-0"] < 0.05 < 0.059 < result.intervals["arm-0"][1]
+    assert "still coming" in result.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("options", "reward"),
+    [
+        ({"goal": "minimize"}, 0.9),
+        ({"goal": "minimize", "reward": "gaussian"}, 800),
+        ({"reward": "gaussian"}, -800),
+        ({"reward_range": (-5, 0)}, -4),
+    ],
+)
+def test_silence_is_never_the_best_outcome(options, reward):
+    replay = Replay(2, 0, reward_window=10, **options)
+    replay.run(120, 5, lambda arms: np.where(arms, reward * replay.rng.uniform(0.9, 1, len(arms)), np.nan), most=10)
+    assert replay.result().shares["arm-1"] > 0.9
+
+
+@pytest.mark.parametrize(("unit", "offset"), [(1e-160, 0), (1e-250, 0), (1e90, 0), (1, 1e9)])
+def test_gaussian_rewards_of_any_size_give_the_same_answer(unit, offset):
+    replay, means = Replay(3, 0, reward="gaussian"), np.array([1.0, 2.0, 1.5])
+    counts = replay.run(600, 5, lambda arms: offset + unit * replay.rng.normal(means[arms]))
+    result = replay.result()
+    assert counts[1] > 2600
+    assert [(end - offset) / unit for end in result.interval] == pytest.approx([1.96, 2.04], abs=0.1)
+
+
+def test_a_control_keeps_its_share_and_lift_survives_a_swing():
+    estimates, held, *_ = np.transpose([cases.lifted(seed) for seed in range(4)])
+    assert estimates.mean() == pytest.approx(0.2, abs=0.06)
+    assert held.all()
+    assert settled([0.1, 0.5], control="arm-0").result().shares["arm-0"] == pytest.approx(0.05, abs=0.005)
+
+
+def test_lift_compares_the_same_visitors():
+    replay = Replay(2, 0, control="arm-0")
+    for _ in range(60):
+        replay.step(60, ([0], 500, replay.clicks([0.6, 0])), (None, 2000, replay.clicks([0.2, 0.3])))
+    lift = replay.result().lift["arm-1"]
+    assert lift["interval"][0] < 0.5 < lift["interval"][1] < lift["interval"][0] + 0.35
+
+
+def with_history(rates, trials=100_000):
+    replay, pulls = Replay(len(rates), 0), np.full(len(rates), float(trials))
+    definition = replay.model.definition
+    definition.history.CopyFrom(pack_counts(np.arange(len(rates)), Evidence(pulls, pulls * rates, 0 * pulls)))
+    replay.model = LiveModel(definition)
+    return replay
+
+
+def test_history_is_followed_at_first_and_outvoted_if_wrong():
+    right, wrong = with_history([0.1, 0.2, 0.1]), with_history([0.1, 0.2, 0.1])
+    assert right.model.policy(None).probabilities[1] > 0.7
+    assert right.run(600, 5, right.clicks([0.1, 0.2, 0.1]))[1] > 2700
+    wrong.run(1200, 5, wrong.clicks([0.1, 0.2, 0.35]))
+    assert wrong.result().shares["arm-2"] > 0.9
+    assert sum(wrong.result().pulls.values()) == 6000
+
+
+@pytest.mark.parametrize("options", [{}, {"reward_window": 600, "control": "arm-1"}])
+def test_a_restart_and_a_view_keep_what_was_learned(options):
+    replay, stored = Replay(3, 0, **options), {}
+    for _ in range(100):
+        replay.step(25, (None, 300, replay.clicks([0.1, 0.3, 0.2])), ([0, 2], 50, replay.clicks([0.1, 0.3, 0.2])))
+        stored |= replay.model.take_changes()
+    before, definition = replay.result(), replay.model.definition
+    replay.model = LiveModel(definition, records={key: value for key, value in stored.items() if value})
+    after = replay.result()
+    assert (after.pulls, after.rewards, after.decisions) == (before.pulls, before.rewards, before.decisions)
+    assert after.means == pytest.approx(before.means, abs=0.005)
+
+    reordered = Definition(arms=definition.arms[::-1], settings=definition.settings)
+    agent = LiveModel(reordered)
+    agent.adopt(definition)
+    agent.take_view(replay.model.view(MIDNIGHT + replay.seconds), MIDNIGHT + replay.seconds)
+    policy = agent.policy(None)
+    shares = dict(zip(agent.names[policy.slots], policy.probabilities, strict=True))
+    assert shares == pytest.approx(after.shares, abs=0.02)
+
+
+def test_its_size_does_not_grow_with_time():
+    replay, sizes = Replay(4, 0), []
+    for _ in range(3):
+        for _ in range(300):
+            replay.step(HOUR * 10 ** len(sizes), (None, 40, replay.clicks([0.2, 0.2, 0.2, 0.2])))
+        sizes.append(len(replay.model.records()["model"]))
+    assert max(sizes) < 1.5 * sizes[0] < 80_000
+
+
+def test_format_1_is_read_whole_and_then_replaced():
+    def table(decisions, clicks):
+        return pack_rows([decisions, decisions, clicks, np.zeros(2)])
+
+    old = {
+        "past": table([9000, 1000], [900, 150]),
+        "archive": pack_rows([[1800, 1000], [180, 150], [0, 0]]),
+        f"bucket/{int(MIDNIGHT // 600)}": table([10, 20], [1, 2]),
+    }
+    model = LiveModel(Replay(2, 0).model.definition, records=old)
+    stored = old | model.take_changes()
+    assert [key for key, value in stored.items() if value] == ["model"]
+    for each in (model, LiveModel(model.definition, records={"model": stored["model"]})):
+        assert (each.totals.pulls.tolist(), each.totals.total.tolist()) == ([9010, 1020], [901, 152])
+        assert each.estimator()().means == pytest.approx([0.1, 0.149], abs=0.003)
+
+
+def test_a_damaged_delta_is_refused_or_does_no_harm():
+    replay, rng, tallies = Replay(3, 0, reward_window=60), np.random.default_rng(0), []
+    replay.model.add = lambda tally, _: tallies.append(tally)
+    replay.step(2, (None, 20, replay.clicks([0.5] * 3)), ([0, 1], 20, replay.clicks([0.5] * 3)))
+    words = np.frombuffer(replay.model.encode(tallies[0])[0], "<f8")
+    refused = 0
+    for _ in range(200):
+        damaged, model = words.copy(), LiveModel(replay.model.definition)
+        damaged[rng.integers(len(words))] = rng.choice([np.nan, np.inf, -1, -20, 0, 0.5, 2, 7, 1e11, 1e300])
+        try:
+            model.add(model.decode(damaged.tobytes()), MIDNIGHT + 2)
+        except InputError:
+            refused += 1
+        else:
+            model.view(MIDNIGHT + 2)
+            assert model.policy(None).probabilities.sum() == pytest.approx(1)
+    assert 100 < refused < 200

@@ -1,10 +1,17 @@
 """What Prometheus reads from a server."""
 
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 from test_pages import fetch, printed_address
 
 import brigand
+
+LIVE = "brigand_arm_share", "brigand_arm_mean_reward", "brigand_last_change_timestamp_seconds"
 
 
 def scrape(url):
@@ -34,7 +41,7 @@ def test_calls_are_counted_by_method_and_status(server):
     assert metrics["brigand_store_up",] == 1
 
 
-def test_experiments_and_agents_are_counted_without_adding_series(server):
+def test_experiments_and_agents_are_counted(server):
     url = printed_address(server)
     before = scrape(url)
     server.admin.create("idle", agents=2)
@@ -46,5 +53,50 @@ def test_experiments_and_agents_are_counted_without_adding_series(server):
     assert during["brigand_experiments",] == 2
     assert during["brigand_loaded_experiments", "running"] == 1
     assert during["brigand_agents", "alive"] == 1
-    assert during.keys() == before.keys()
+    assert {key[0] for key in during.keys() - before.keys()} == set(LIVE)
     assert scrape(url)["brigand_agents", "alive"] == 0
+
+
+def test_live_traffic_has_shares_means_and_its_last_change_for_a_bounded_number_of_arms(server):
+    url, best = printed_address(server), 'the "best"\\ arm'
+    with brigand.Agent("routes", [best, *(f"arm-{number}" for number in range(30))], server.url) as agent:
+
+        def play(working):
+            for _ in range(20):
+                for decision in [agent.choose() for _ in range(100)]:
+                    agent.reward(decision, decision.arm == working)
+                agent.flush()
+            server.admin.status("routes")
+            return scrape(url)
+
+        before, after = play(best), play("arm-7")
+
+    assert sum(key[0] == "brigand_arm_share" for key in before) == 20
+    assert before["brigand_arm_share", best, "routes"] > 0.9
+    assert before["brigand_arm_mean_reward", best, "routes"] > 0.99
+    assert after["brigand_arm_share", "arm-7", "routes"] > 0.5
+    assert before[LIVE[2], "routes"] == 0 < after[LIVE[2], "routes"]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("promtool"), reason="needs promtool")
+def test_the_manuals_alert_fires_on_a_change_and_not_before():
+    manual = (Path(__file__).parent.parent / "docs" / "live-model.md").read_text()
+    Path("rules.yml").write_text(re.search(r"```yaml.*\n((?s:.*?))```", manual)[1])
+    Path("test.yml").write_text(f"""
+        rule_files: [rules.yml]
+        tests:
+          - interval: 1m
+            input_series: [{{series: '{LIVE[2]}{{experiment="routes"}}', values: 0x10 600x40}}]
+            alert_rule_test:
+              - {{eval_time: 9m, alertname: ArmChanged}}
+              - eval_time: 12m
+                alertname: ArmChanged
+                exp_alerts:
+                  - exp_labels: {{experiment: routes}}
+                    exp_annotations: {{summary: An arm of routes has changed; its page says which.}}
+              - {{eval_time: 40m, alertname: ArmChanged}}
+    """)
+    for command in ("check rules rules.yml", "test rules test.yml"):
+        done = subprocess.run(["promtool", *command.split()], capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout + done.stderr

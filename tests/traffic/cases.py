@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from .replay import DAY, HOUR, Replay
+from .replay import DAY, HOUR, MIDNIGHT, Replay
 
 
 def outage(seed):
@@ -187,3 +187,24 @@ def judged(case, seed):
             held += [interval[0] <= mean <= interval[1] for interval, mean in ends if interval]
     share = replay.taken / replay.offered if named else 0 if best is None else result.shares[replay.names[best]]
     return wrong >= 0.99, wrong >= 0.95, np.mean(held or [1]), share, len(result.changes), result.confidence >= 0.95
+
+
+def lifted(seed):
+    """Three arms, the best 20% above the control, whose rate swings between 2% and 8% over each of two days.
+
+    Gives its lift at the end, whether the interval then held it, and at every look; and for all the traffic, the
+    error of the estimate and whether its interval held.
+    """
+    replay, lifts, held = Replay(3, seed, control="arm-0"), np.array([0, 0.2, -0.1]), []
+    phase, gained, base = replay.rng.uniform(0, DAY), 0.0, 0.0
+    for step in range(96):
+        rate = 0.05 + 0.03 * np.sin(2 * np.pi * (phase + replay.seconds) / DAY)
+        counts = replay.run(1800, 1, replay.clicks(rate * (1 + lifts)), most=1800)
+        gained, base = gained + rate * counts @ lifts, base + rate * counts.sum()
+        if step % 4 == 3:
+            facts = replay.model.facts(MIDNIGHT + replay.seconds)
+            low, high = facts["lift"]["arm-1"]["interval"] or (-np.inf, np.inf)
+            held.append(low <= 0.2 <= high)
+    (low, high), whole = facts["overall_lift"]["interval"], gained / base
+    error = facts["overall_lift"]["estimate"] - whole
+    return facts["lift"]["arm-1"]["estimate"], held[-1], all(held), error, low <= whole <= high

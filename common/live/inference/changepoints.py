@@ -140,5 +140,7 @@ def likeliest(table: Array, kept: int, scale: Scale, noise: Array) -> Array:
     # The symmetric Kullback-Leibler divergence of two normal beliefs, but for a constant.
     apart = np.square(link[:, kept:, None] - link[:, None, :kept]) + variance[:, kept:, None] + variance[:, None, :kept]
     heirs = (apart * (1 / variance[:, kept:, None] + 1 / variance[:, None, :kept])).argmin(axis=2) + kept * arms
-    rows.chance[:, :kept] += np.bincount(heirs.ravel(), rows.chance[:, kept:].ravel(), kept * len(arms)).reshape(-1, kept)
+    rows.chance[:, :kept] += np.bincount(heirs.ravel(), rows.chance[:, kept:].ravel(), kept * len(arms)).reshape(
+        -1, kept
+    )
     return table[:, :, :kept]
