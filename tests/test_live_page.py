@@ -31,7 +31,7 @@ def test_the_page_shows_shares_changes_and_lift_and_nothing_of_rounds(server):
         play(agent, {"old": 0.5, "<new>": 0.0}, 10)
     status = cli("status", "x", "--server", server.agent_file).stdout
     assert "<new> fell from 0.9" in status
-    page = fetch(f"{printed_address(server)}experiments/x").text
+    page = fetch(f"{printed_address(server)}experiment?name=x").text
     for shown in ("Shares", "Rates", "Changes", "share now", "lift", "&lt;new&gt; fell from"):
         assert shown in page
     for absent in ("<new>", "regret", "Rounds", "seed 0"):

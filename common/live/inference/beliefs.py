@@ -95,7 +95,7 @@ class Beliefs:
         if doubt:
             odds = doubt / (1 - doubt) * np.outer(seen.pulls > 0, np.array([0.1, 0.5, 0.4, 0, 0, 0]))
             table = self.with_newborn(np.arange(len(self)), odds)
-            self.hypotheses = changepoints.likeliest(table, rows.mean.shape[1], self.scale, self.present.noise)
+            self.hypotheses = changepoints.pruned(table, rows.mean.shape[1], self.scale, self.present.noise)
 
     @property
     def present(self) -> Present:

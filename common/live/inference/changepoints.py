@@ -5,6 +5,7 @@ rewards since. Whenever the arm is pulled, one more is born for each kind of cha
 """
 
 from enum import IntEnum
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -40,7 +41,7 @@ class Hazard:
     SHORTEST = 1000.0
     # The widths of REDRAWN and NUDGED, as multiples of the arms' spread, and the least spread in natural steps.
     BEHIND = 0.7
-    KEPT = 12
+    KEPT, LONG_SHOTS = 10, 0.25
     KEPT = 10
     REDRAWN, NUDGED, LEAST_SPREAD = 1.5, 0.5, 0.2
 
@@ -131,16 +132,28 @@ def with_newborn(
     return both
 
 
-def likeliest(table: Array, kept: int, scale: Scale, noise: Array) -> Array:
-    """The likeliest hypotheses. Each of the others leaves its chance to the one most like it, so no doubt is lost."""
+def pruned(table: Array, kept: int, scale: Scale, noise: Array) -> Array:
+    """Keep the hypotheses that are likely or unlike the likelier ones. The others leave their chance to the most like.
+
+    By chance alone, near copies of the first would crowd out the long shots from which a change is noticed.
+    """
     arms = np.arange(table.shape[1])[:, None]
     table = table[:, arms, np.argsort(-table[0], axis=1)]
     rows = Hypotheses(*table)
-    link, variance = scale.link(rows.mean), 1 / (rows.worth * scale.information(rows.mean, noise[:, None]) + 1e-100)
-    # The symmetric Kullback-Leibler divergence of two normal beliefs, but for a constant.
-    apart = np.square(link[:, kept:, None] - link[:, None, :kept]) + variance[:, kept:, None] + variance[:, None, :kept]
-    heirs = (apart * (1 / variance[:, kept:, None] + 1 / variance[:, None, :kept])).argmin(axis=2) + kept * arms
-    rows.chance[:, :kept] += np.bincount(heirs.ravel(), rows.chance[:, kept:].ravel(), kept * len(arms)).reshape(
-        -1, kept
-    )
-    return table[:, :, :kept]
+    link, precision = scale.link(rows.mean), rows.worth * scale.information(rows.mean, noise[:, None]) + 1e-100
+    # Twice the symmetric Kullback-Leibler divergence of each pair of normal beliefs.
+    ratio = precision[:, :, None] / precision[:, None]
+    apart = np.square(link[:, :, None] - link[:, None]) * (precision[:, :, None] + precision[:, None]) + ratio + 1 / ratio - 2
+    novelty = (apart + _not_likelier(table.shape[2])).min(axis=2)
+    value = np.where(rows.chance > 0, np.log1p(novelty) * rows.chance**Hazard.LONG_SHOTS, -1)
+    keeping = np.sort(np.argpartition(-value, kept - 1, axis=1)[:, :kept], axis=1)
+    heirs = apart[arms, keeping].argmin(axis=1) + kept * arms
+    chance = np.bincount(heirs.ravel(), rows.chance.ravel(), kept * len(arms)).reshape(-1, kept)
+    table = table[:, arms, keeping]
+    table[0] = chance
+    return table
+
+
+@cache
+def _not_likelier(size: int) -> Array:
+    return np.triu(np.full((size, size), np.inf))

@@ -75,7 +75,7 @@ class _Update:
         found = np.einsum("ah,ahk->ak", rows.chance - counted, rows.kind[..., None] == KINDS)
         beliefs.tallies[:, arms] = np.maximum(tallies[0] + found, 0), tallies[1] + exposure
 
-        table = changepoints.likeliest(table, kept, self.scale, self.noise)
+        table = changepoints.pruned(table, kept, self.scale, self.noise)
         score = self._learn(Hypotheses(*table), unsure)
         beliefs.hypotheses[:, arms] = table
         state.pulled_at[arms], state.level[arms] = beliefs.decisions, beliefs.level.value
