@@ -13,8 +13,8 @@ from brigand.common.live.tally import UNRESTRICTED, Tally
 from brigand.common.stats.evidence import Array, Evidence
 from brigand.common.stats.packing import unpack_evidence, unpack_rows
 
-# A view has the likeliest hypothesis of every arm, and this many of each of the arms with the most traffic.
-VIEWED_HYPOTHESES, VIEWED_ARMS = 4, 64
+# A view has the likeliest hypothesis of every arm, and all that is known of this many with the most traffic.
+VIEWED_ARMS = 64
 _MOST_AXES = 4
 
 
@@ -36,14 +36,14 @@ def unpack_arrays(data: bytes) -> list[Array]:
 
 def beliefs_arrays(beliefs: Beliefs, *, whole: bool) -> list[Array]:
     """Eight arrays, whose bytes for an arm mostly stay the same until it is pulled."""
-    arms, kept = np.arange(len(beliefs)), None if whole else VIEWED_HYPOTHESES
+    arms = np.arange(len(beliefs))
     if not whole and len(arms) > VIEWED_ARMS:
         arms = np.sort(np.argpartition(-beliefs.state[2], VIEWED_ARMS)[:VIEWED_ARMS])
     brief = np.concatenate([beliefs.hypotheses[1:4, :, 0], beliefs.state[:2]])[
         :, : 0 if len(arms) == len(beliefs) else None
     ]
     clock = np.array([beliefs.decisions, beliefs.changed_at, beliefs.unrestricted, beliefs.upsets, beliefs.level.value])
-    detail = beliefs.hypotheses[:, arms, :kept], beliefs.state[:, arms], beliefs.tallies[:, arms]
+    detail = beliefs.hypotheses[:, arms], beliefs.state[:, arms], beliefs.tallies[:, arms]
     return [clock, beliefs.level.filters, brief.T, arms, *detail, beliefs.pairs]
 
 

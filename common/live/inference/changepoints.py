@@ -143,7 +143,12 @@ def pruned(table: Array, kept: int, scale: Scale, noise: Array) -> Array:
     link, precision = scale.link(rows.mean), rows.worth * scale.information(rows.mean, noise[:, None]) + 1e-100
     # Twice the symmetric Kullback-Leibler divergence of each pair of normal beliefs.
     ratio = precision[:, :, None] / precision[:, None]
-    apart = np.square(link[:, :, None] - link[:, None]) * (precision[:, :, None] + precision[:, None]) + ratio + 1 / ratio - 2
+    apart = (
+        np.square(link[:, :, None] - link[:, None]) * (precision[:, :, None] + precision[:, None])
+        + ratio
+        + 1 / ratio
+        - 2
+    )
     novelty = (apart + _not_likelier(table.shape[2])).min(axis=2)
     value = np.where(rows.chance > 0, np.log1p(novelty) * rows.chance**Hazard.LONG_SHOTS, -1)
     keeping = np.sort(np.argpartition(-value, kept - 1, axis=1)[:, :kept], axis=1)

@@ -11,6 +11,7 @@ import numpy as np
 from brigand.common.live.inference.allocation import Allocation, with_doubt
 from brigand.common.live.inference.beliefs import Beliefs
 from brigand.common.live.inference.changepoints import Hypotheses, Kind
+from brigand.common.live.inference.level import Walk
 from brigand.common.results_builder import Estimates
 from brigand.common.stats.evidence import Array
 from brigand.common.stats.posteriors import Posterior
@@ -26,8 +27,6 @@ class Caution:
     PLAUSIBLE = 0.05
     # One reward more, x times the rarest seen, has a chance of 1 / (1 + x). Intervals allow for this x.
     PRIZE = 20.0
-    # The level's variance counts this many times, since a random walk lags behind a smooth swing.
-    LAG = 3.0
     # The chance that an arm has a lot more rewards still to come than the leader has.
     SLOWER = 0.3
 
@@ -74,7 +73,7 @@ def estimates(
         p_best += moved
         p_best[leader] -= moved.sum()
 
-    level = Caution.LAG * beliefs.level.variance * present.step**2
+    level = Walk.LAG * beliefs.level.variance * present.step**2
     widened = _widened(posterior, level)
     first, kinds, _ = distinct(widened.parameters)
     low, high = (widened[first].quantile(end)[kinds] for end in (0.025, 0.975))

@@ -6,6 +6,7 @@ from brigand.common.live.inference import changepoints
 from brigand.common.live.inference.beliefs import MOST_COUPLED, ArmState, Beliefs
 from brigand.common.live.inference.changepoints import KINDS, SETTLED, Hazard, Hypotheses, Kind
 from brigand.common.live.inference.comparison import Step
+from brigand.common.live.inference.level import Walk
 from brigand.common.stats.evidence import Array
 
 
@@ -202,14 +203,13 @@ class _Update:
         """Note a change that has become sure. Its hypotheses are then settled, so that it is noted once."""
         beliefs, scale, level = self.beliefs, self.scale, self.beliefs.level.value
         rows, top = Hypotheses(*beliefs.hypotheses[:, arm]), Hypotheses(*beliefs.hypotheses[:, arm, :1])
-        variance = top.before_width**2 + 1 / (top.worth * scale.information(top.mean, self.present.noise[arm]))
-        if (
-            top.kind != Kind.BACK
-            and (scale.link(top.mean) - top.before - level) ** 2 < Learning.SIGNIFICANT**2 * variance
-        ):
+        before, noise = scale.inverse(top.before + level), self.present.noise[arm]
+        unsure = top.before_width**2 + Walk.LAG * beliefs.level.variance * self.present.step**2
+        pulls = 1 / (1 / top.worth + unsure * scale.information(before, noise))
+        if 2 * pulls * scale.divergence(top.mean, before, noise) < Learning.SIGNIFICANT**2:
             return
         if top.kind != Kind.LEFT_BEHIND:
-            change = [arm, top.time[0], scale.inverse(top.before + level)[0], top.mean[0]]
+            change = [arm, top.time[0], before[0], top.mean[0]]
             beliefs.upsets += self.state.traffic[arm] * (top.kind[0] != Kind.BACK)
             self.state.upsets[arm] = beliefs.upsets
             beliefs.changes = np.vstack([beliefs.changes, change])[-Learning.MOST_CHANGES :]
