@@ -1,13 +1,16 @@
 """Regret on arms that change, through `Agent` on a clock of its own, beside samplers that forget."""
 
 import csv
+import multiprocessing
+import random
+import time
 
 import joblib
 import numpy as np
 
 import brigand
 from benchmarks import peers
-from benchmarks.harness import table
+from benchmarks.harness import brigand_server, table
 
 # Each file's seconds, and its decisions a second.
 FILES = {
@@ -97,6 +100,39 @@ def rows(scenarios):
         yield name, ours, min(forgetful), f"**{ours / min(forgetful):.2f}×**", forgetful[-1], rolling, decaying
 
 
+# Each phase's rate for the leader, and each of the three workers' calls and pause. The second is 5 calls a second.
+PHASES = (0.99, 10_000, 0.0002), (0.0, 30, 0.6), (0.0, 10_000, 0.0002), (0.99, 2000, 0.002)
+
+
+def work(url, name, together, chosen):
+    with brigand.Agent(name, ["leader", "b", "c"], url) as agent:
+        for phase, (rate, calls, pause) in enumerate(PHASES):
+            together.wait()
+            leader = []
+            for _ in range(calls):
+                time.sleep(pause * random.uniform(0.5, 1.5))
+                decision = agent.choose()
+                agent.reward(decision, random.random() < {"leader": rate, "b": 0.97, "c": 0.95}[decision.arm])
+                leader.append(decision.arm == "leader")
+            chosen.put((phase, leader))
+
+
+def outage_on_processes(runs=3):
+    spawning = multiprocessing.get_context("spawn")
+    with brigand_server() as (data, _):
+        for run in range(runs):
+            arguments = data / "agent.url", f"outage-{run}", spawning.Barrier(3), (chosen := spawning.Queue())
+            workers = [spawning.Process(target=work, args=arguments) for _ in range(3)]
+            for worker in workers:
+                worker.start()
+            reports = [chosen.get() for _ in range(3 * len(PHASES))]
+            for worker in workers:
+                worker.join()
+            broken, back = (np.array([leader for phase, leader in reports if phase == wanted]) for wanted in (1, 3))
+            most = np.flatnonzero(back.reshape(3, -1, 20).mean(axis=(0, 2)) > 0.5)
+            yield int(broken.sum()), f"{(most[0] + 1) * 60 / 5 / 60:.1f}" if len(most) else "over 20"
+
+
 def figures(scenarios):
     header = [
         "Scenario",
@@ -111,3 +147,5 @@ def figures(scenarios):
         table("Regret on arms that change", header, rows({name: [read(scenarios, name)] * RUNS for name in FILES}))
     others = {name: [(made_up(seed)[name], 5) for seed in range(RUNS)] for name in made_up(0)}
     table("Regret on other kinds of change", header, rows(others))
+    header = ["Calls to the broken leader", "Minutes' traffic until it has most again"]
+    table("Three workers and a server, 5 calls a second", header, outage_on_processes())

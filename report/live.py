@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from brigand.common.live import CLEAR_WINNER
+from brigand.report import context
 from brigand.report.charts import Chart, chart, series
 from brigand.report.view import Row, Rows, Section, Table, View
 from brigand.report.wording import chance, clipped, estimate
@@ -37,6 +38,8 @@ def _share(share: float) -> str:
 class LiveView(View):
     def answer(self) -> str:
         result = self.result
+        if by_context := context.answer(result):
+            return by_context
         if result.best_arm is None or result.confidence >= CLEAR_WINNER:
             return super().answer()
         mean, interval = estimate(result.means[result.best_arm], result.interval)
@@ -55,6 +58,7 @@ class LiveView(View):
                     yield "last change", f"{_moved(result.changes[-1])} at {_when(result.changes[-1]['time'])}"
                 if result.get("overall_lift"):
                     yield "lift", f"{_lift(result.overall_lift)} for all traffic, against {clipped(result.control)}"
+                yield from context.figures(result)
             elif label != "regret":
                 yield label, text
 
@@ -75,6 +79,7 @@ class LiveView(View):
         return row
 
     def sections(self) -> Iterator[Section]:
+        yield from context.sections(self.result)
         note = "Dashed lines mark the changes. Older stretches of time are longer."
         charts = [
             self._over_time("Shares", "share", "share of the traffic"),
@@ -95,4 +100,5 @@ class LiveView(View):
 
     def tables(self) -> dict[str, Rows]:
         tables = {name: rows for name, rows in super().tables().items() if name not in ("rounds", "holdings")}
+        tables |= context.tables(self.result)
         return tables | {"changes": self.result.changes, "history": self.result.get("history_table", [])}

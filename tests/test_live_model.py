@@ -247,3 +247,9 @@ def test_a_damaged_delta_is_refused_or_does_no_harm():
             model.view(MIDNIGHT + 2)
             assert model.policy(None).probabilities.sum() == pytest.approx(1)
     assert 100 < refused < 200
+
+
+def test_an_arm_that_always_works_is_soon_the_clear_winner_over_arms_that_never_do():
+    replay = Replay(3, 0)
+    replay.run(100, 5, replay.clicks([0, 1, 0]))
+    assert replay.result().p_best["arm-1"] > 0.95

@@ -31,6 +31,8 @@ CONTROL_SHARE = 0.05
 MOST_HISTORY, STALE_HISTORY = 10_000, 0.3
 # The whole model is stored this often, or less for very many arms. In between, a journal holds what has come since.
 SNAPSHOT_S, ARMS_PER_SECOND = 60.0, 200
+# A decision from further in the future than this is taken to have been made now.
+CLOCK_SLACK_S = 60.0
 SNAPSHOT, JOURNAL = "model", "model/journal"
 
 
@@ -123,6 +125,8 @@ class LiveModel:
     def add(self, tally: Tally, now: float) -> None:
         self._now = now
         if len(tally):
+            if tally.cells.time.max() > now + CLOCK_SLACK_S:
+                tally = tally.merged(np.minimum(tally.cells.time, now))
             before = self._history.sums
             self._history.add(tally)
             self.news += (self._history.sums - before)[:2].max() / max(before[0], 1)
@@ -267,7 +271,7 @@ class LiveModel:
             if lift.size and tracker.control >= 0:
                 tracker.settled_lift[..., slots] = lift
                 tracker.lift = tracker.settled_lift
-            self._journal = self.decode(records.get(JOURNAL, b""))
+            self._journal = decode_tally(records.get(JOURNAL, b""), self.slot_of_key, self.reward_model)
             self.add(self._journal, max(self._now, self._journal.cells.time.max(initial=0)))
             self._unstored = Tally.EMPTY
         elif obsolete := formats.format_1_keys(records):

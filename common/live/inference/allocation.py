@@ -15,7 +15,8 @@ from brigand.common.stats.priors import Priors
 class Exploration:
     # A small chance that a neglected arm has become the best counts this many times, since finding that out pays for
     # long after. With 1, an arm that rises from 20% to 45% past a leader at 35% costs twice the regret.
-    DOUBT, SMALL = 15.0, 0.003
+    FAR, NEAR = 1.0, 1.0
+    DOUBT, SMALL = 5.0, 0.003
     # Among more arms than this, only those with the most traffic are suspected of change.
     MOST_DOUBTED = 1024
     # Lists of up to this many arms are shared out by so many joint draws, which is ten times quicker than quadrature.
@@ -31,7 +32,9 @@ def _normal_draws() -> Array:
     return np.random.default_rng(0).permuted(np.tile(quantiles, (4 * Exploration.SHORT_LIST, 1)), axis=1)
 
 
-def with_doubt(shares: Array, chance: Array, centre: Array, width: Array, boost: float = 1.0) -> Array:
+def with_doubt(
+    shares: Array, chance: Array, centre: Array, width: Array, boost: float = 1.0, step: float = 1.0
+) -> Array:
     """Mix `shares`, which suppose that each arm's first hypothesis is true, with what its others would give it.
 
     Rows are arms, and each hypothesis is a normal belief on an axis where more is better. To first order in the
@@ -42,7 +45,9 @@ def with_doubt(shares: Array, chance: Array, centre: Array, width: Array, boost:
     rival[first] = second
     wins = ndtr((centre[:, 1:] - centre[rival, :1]) / np.hypot(width[:, 1:], width[rival, :1]))
     gained = (chance[:, 1:] * wins).sum(axis=1)
-    mixed = chance[:, 0] * shares + gained * (1 + (boost - 1) / (1 + gained / Exploration.SMALL))
+    reach = np.clip((centre[:, 1:] + width[:, 1:] - centre[rival, :1]) / (Exploration.FAR * step), 0, 1)
+    far = (chance[:, 1:] * wins * reach**2).sum(axis=1)
+    mixed = chance[:, 0] * shares + gained * Exploration.NEAR + far * (boost - 1) / (1 + far / Exploration.SMALL)
     mixed[first] = (chance[first, 0] + gained[first]) * shares[first]
     mixed[second] += max(shares[first] - mixed[first], 0)
     return np.asarray(mixed / mixed.sum())
@@ -79,7 +84,7 @@ class Allocation:
             if len(active) > Exploration.MOST_DOUBTED:
                 active = active[np.argsort(-self.shares[active])[: Exploration.MOST_DOUBTED]]
             held, bells = self.shares[active].sum(), beliefs.bells(slots[active])
-            self.shares[active] = held * with_doubt(self.shares[active] / held, *bells, Exploration.DOUBT)
+            self.shares[active] = held * with_doubt(self.shares[active] / held, *bells, Exploration.DOUBT, present.step)
 
     def _thompson(self, arms: Array) -> Array:
         if len(arms) == len(self.evidence):

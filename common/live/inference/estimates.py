@@ -21,8 +21,8 @@ from brigand.common.stats.quadrature import chances_of_best, distinct, expected_
 class Caution:
     # An arm that has changed has at least this chance of having gone back since it was last pulled.
     GONE_BACK = 0.02
-    # The standard deviation, in natural steps of the link, of the difference between arms that are not equal.
-    DIFFERENCE = 0.3
+    # Arms that are not equal differ by a little or by a lot: standard deviations, in natural steps of the link.
+    DIFFERENCES = np.array([[0.3], [3.0]])
     # An interval covers every hypothesis with at least this chance.
     PLAUSIBLE = 0.05
     # One reward more, x times the rarest seen, has a chance of 1 / (1 + x). Intervals allow for this x.
@@ -112,9 +112,10 @@ def _ties(posterior: Posterior, leader: int, step: float) -> Array:
     """
     centre, width = posterior.location_scale()
     variance = width**2 + width[leader] ** 2
-    narrowing = (Caution.DIFFERENCE * step) ** 2 / variance
-    z = np.minimum((centre[leader] - centre) / np.sqrt(variance), 1e3)
-    return np.asarray(np.sqrt(1 + narrowing) * np.exp(-0.5 * z**2 * narrowing / (1 + narrowing)))
+    narrowing = (Caution.DIFFERENCES * step) ** 2 / variance
+    # From each arm's own distribution, whose tail may be far from normal after a few pulls.
+    z2 = np.minimum(posterior.normal_scores(centre[[leader]])[0] ** 2 * width**2 / variance, 1000)
+    return np.asarray(1 / (np.exp(0.5 * z2 * narrowing / (1 + narrowing)) / np.sqrt(1 + narrowing)).mean(axis=0))
 
 
 def _prizes(beliefs: Beliefs, slots: Array, extremes: tuple[float, float]) -> tuple[float, float]:

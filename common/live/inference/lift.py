@@ -60,10 +60,14 @@ def lifts(sums: Array, scale: Scale, noise: Array, pulls: Array, control: int) -
     return each, whole[0] * others.sum() / max(pulls.sum(), 1)
 
 
-def _ratio(own: Array, controls: Array, scale: Scale, noise: Array, control_noise: float) -> Array:
+def _ratio(own: Array, controls: Array, scale: Scale, noise: Array, control_noise: Array) -> Array:
     """Fieller's interval (1954): the ratios r for which the arm's mean - r · the control's is within chance of 0."""
     with np.errstate(all="ignore"):
         mean, base = (scale.origin / scale.unit + side[1] / side[0] for side in (own, controls))
+        noise, control_noise = (
+            scale.variance(own[1] / own[0], noise),
+            scale.variance(controls[1] / controls[0], control_noise),
+        )
         ratio = mean / base
         variance = noise * own[2] / own[0] ** 2 / base**2
         base_variance = control_noise * controls[2] / controls[0] ** 2 / base**2

@@ -22,7 +22,7 @@ class Strata:
     CELLS, FEWEST, MOST = 16_384, 16, 1024
     # Strata are taken together until a step has this many decisions.
     LEAST_STEP = 100
-    # A backlog's rewards may come after its decisions, so nothing becomes final for this long after one has come.
+    # A backlog's rewards may come after its decisions, so nothing is final for this long after one, or a restart.
     GRACE_S = 60.0
 
 
@@ -34,7 +34,7 @@ class Tracker:
         # What is not yet in `settled`.
         self.open = Tally.EMPTY
         self.delays: Delays | None = None
-        self._backlog_at = -np.inf
+        self._grace_began: float | None = None
 
     def widen(self, arms: int) -> None:
         self.settled.widen(arms)
@@ -50,23 +50,27 @@ class Tracker:
         if not self.window:
             # What an arm did before its last change says nothing of it now, however late the news comes.
             changed = ArmState(*self.settled.state).changed[tally.cells.arm.astype(np.int64)]
-            tally = tally[(tally.cells.pulls > 0) & ((changed == 0) | (tally.cells.time >= changed - 30 * TICK_S))]
+            tally = tally[
+                (tally.cells.pulls > 0)
+                & ((changed == 0) | (changed > now) | (tally.cells.time >= changed - 30 * TICK_S))
+            ]
             self.lift = self.settled_lift = self._feed(
                 self.settled, self.settled_lift, self._stratified(tally, now), now
             )
             return
         closed = now - self.window - TRANSIT_S
-        if len(tally) and tally.cells.time.min() < closed - Strata.GRACE_S:
-            self._backlog_at = now
+        backlog = self.delays is None or tally.cells.time.min(initial=now) < closed - Strata.GRACE_S
+        if self._grace_began is None:
+            self._grace_began = now if backlog else None
+        elif abs(now - self._grace_began) > Strata.GRACE_S:
+            self._grace_began = None
         self.open = self._stratified(Tally.joined([self.open, tally]), now)
         if history is not None:
             self.delays = Delays.fitted(self.window, history, self.open, len(self.settled), now)
         assert self.delays
         low, high = min(self.delays.low, self.open.low), max(self.delays.high, self.open.high)
         ripe = self.delays.ripened(self.open, silent_reward(self.settled.scale.model, self.window, low, high), now)
-        final = (self.open.cells.time < closed - self._widest(np.inf) / 2) & (
-            abs(now - self._backlog_at) > Strata.GRACE_S
-        )
+        final = (self.open.cells.time < closed - self._widest(np.inf) / 2) & (self._grace_began is None)
         self.settled_lift = self._feed(self.settled, self.settled_lift, ripe[final], now)
         self.open, self.beliefs = self.open[~final], self.settled.copy()
         self.lift = self._feed(self.beliefs, self.settled_lift, ripe[~final], now)
