@@ -1,11 +1,12 @@
 """One experiment played by the real agents and coordinator, handing messages over by function call."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
 from brigand.agent.rounds.agent import RoundsAgent
-from brigand.agent.sources.base import SimulatedSource
+from brigand.agent.sources.base import SimulatedSource, Source
 from brigand.common.errors import ExperimentError
 from brigand.common.results import Result, regret_curve
 from brigand.common.stats.evidence import Array, Evidence
@@ -17,7 +18,7 @@ from brigand.server.coordinators.rounds import RoundsCoordinator
 from brigand.server.coordinators.rounds_facts import traffic
 
 
-def play(definition: Definition) -> RoundsCoordinator:
+def play(definition: Definition, source: Callable[[Definition, int], Source] = SimulatedSource) -> RoundsCoordinator:
     """Returns the coordinator, once the experiment has ended."""
     # The ids and timings are those of a real run in size alone, so that the same bytes are counted.
     definition.uid = 1
@@ -25,7 +26,7 @@ def play(definition: Definition) -> RoundsCoordinator:
     agents = []
     for member in range(1, definition.settings.agents + 1):
         welcome = coordinator.join(JoinRequest(request=member), now=0)
-        agents.append(RoundsAgent(welcome, SimulatedSource(welcome.definition, welcome.rank)))
+        agents.append(RoundsAgent(welcome, source(welcome.definition, welcome.rank)))
     reports = [agent.open() for agent in agents]
     while True:
         for report in reports:

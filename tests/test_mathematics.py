@@ -6,13 +6,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
+from brigand.common.algorithms.batch_allocation import batch_allocation
+from brigand.common.algorithms.thompson import thompson_allocation
 from brigand.common.stats.empirical_bayes import fitted_priors
 from brigand.common.stats.evidence import Evidence
 from brigand.common.stats.posteriors import Beta, Student
+from brigand.common.stats.profiles import mean_readings
 from brigand.common.stats.quadrature import chance_within, chances_of_best, expected_losses
 from brigand.common.stats.random_streams import apportion
-from brigand.common.stats.reward_models import Bounded, Gaussian
-from brigand.common.stats.time_effects import remove_time_effects
+from brigand.common.stats.reward_models import ArmPriors, Bounded, Gaussian
 
 CLICKS = Bounded(0, 1, minimize=False)
 
@@ -93,17 +95,47 @@ def test_the_fitted_prior_recovers_the_spread_of_the_arms():
     assert priors.variance[0] == pytest.approx(0.3 * 0.7 / 101, rel=0.25)
 
 
-@pytest.mark.parametrize("model", [CLICKS, Gaussian(minimize=False)])
-def test_levelling_undoes_simpsons_paradox(model):
-    # Equal arms: 10% by day, 5% by night. The first had the day's traffic and the second the night's.
-    day, night = binomial([90_000, 10_000], [9000, 1000]), binomial([10_000, 90_000], [500, 4500])
-    assert (day + night).means.tolist() == [0.095, 0.055]
-    compared = remove_time_effects(model, [day, night])
-    assert compared.means == pytest.approx([0.075, 0.075], abs=2e-4)
-    # Each stretch is worth 90,000 × 10,000 / 100,000 pulls to the comparison, and two arms of n pulls are worth n / 2.
-    assert 1 / (1 / compared.pulls).sum() == pytest.approx(18_000, rel=0.1)
-
-
 def test_a_few_tied_rewards_are_not_taken_for_no_noise():
     tied = Evidence(np.array([2.0, 2.0]), np.array([8.0, 10.0]), np.zeros(2))
     assert chances_of_best(Gaussian(minimize=False).posterior(tied))[1] < 0.99
+
+
+def test_the_log_ratio_of_two_rates_is_half_the_g_statistic():
+    table = np.array([[30, 70], [200, 200]])
+    g = stats.chi2_contingency(table, correction=False, lambda_="log-likelihood").statistic
+    arms = Beta(np.array([30.0, 60]), np.array([70.0, 40]))
+    assert arms.log_ratio(0.5, 0.25 / 400) == pytest.approx([g / 2, 0])
+
+
+def test_the_log_ratio_of_two_gaussian_means_is_half_the_square_of_z_once_the_variance_is_known():
+    arms = Student(np.array([1.0, 9]), np.full(2, 0.003), np.full(2, 1e6), np.full(2, 9.0))
+    assert arms.log_ratio(1.015, 0.004**2) == pytest.approx([3**2 / 2, 0], rel=1e-4)
+
+
+def test_perfect_pulls_are_no_evidence_against_an_arm_at_rates_near_1():
+    for model, wins in ((CLICKS, 3), (Bounded(0, 1, minimize=True), 0)):
+        assert model.unswayed(binomial([3], [wins]), 0.9995).log_ratio(0.9995, 1e-9) == pytest.approx([0], abs=1e-6)
+
+
+def test_a_batch_gives_an_arm_no_more_than_would_settle_it():
+    """With KL(0.2, 0.8) = 0.83, n = 10⁶ · exp(−1.15 · 0.83 n) at n = 12."""
+    evidence, rng = binomial([10**5, 9, 10**5], [80_000, 1.2, 79_990]), np.random.default_rng(0)
+    pulls = evidence.pulls + 2 * 10**6 * batch_allocation(CLICKS, evidence, None, 2 * 10**6, 10**9, rng)
+    assert pulls[1] == pytest.approx(12, abs=1.5)
+    assert pulls[0] > pulls[2] > 10**5
+
+
+@pytest.mark.parametrize("unit", [1e-150, 1e-155, 1e-160, 1e-163, 1e-300])
+@pytest.mark.parametrize("pulls", [1, 3, 10**9])
+def test_tiny_gaussian_rewards_leave_every_figure_finite(unit, pulls):
+    model, rng, counts = Gaussian(minimize=False), np.random.default_rng(0), np.r_[0, np.full(6, float(pulls))]
+    evidence = Evidence(counts, counts * unit * np.arange(7), np.maximum(counts - 1, 0) * unit**2)
+    with np.errstate(all="raise", under="ignore"):
+        family = ArmPriors(unit * np.arange(7.0), np.full(7, unit**2), noise=unit**2, noise_pulls=9, learned=True)
+        for priors in (None, fitted_priors(model, evidence), family):
+            posterior = model.posterior(evidence, priors)
+            shares = chances_of_best(posterior), thompson_allocation(model, evidence, priors)
+            assert np.sum([*shares, batch_allocation(model, evidence, priors, 10, 100, rng)], 1) == pytest.approx(1)
+            figures = expected_losses(posterior), posterior.quantile(0.9), posterior.log_ratio(7 * unit, 0)
+            assert np.isfinite([*np.ravel(figures), chance_within(posterior, 6, unit)]).all()
+        assert np.isfinite(mean_readings(evidence, unit**2).precisions).all()

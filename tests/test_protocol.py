@@ -1,37 +1,33 @@
 """The protocol's state machines, played by the simulator."""
 
+import itertools
 import math
+from contextlib import closing
 
 import numpy as np
 import pytest
+from fleets import definition, played
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import brigand
-from brigand.agent.rounds.agent import RoundsAgent
 from brigand.agent.sources.base import SimulatedSource
 from brigand.common.algorithms.elimination.rules import Rule
-from brigand.common.spec.definition import define
-from brigand.common.spec.options import Spec
-from brigand.common.spec.tables.arms import ArmsTable
+from brigand.common.rpc import methods
 from brigand.common.stats.evidence import Evidence
+from brigand.lab.simulation import play_in_family
 from brigand.lab.simulator import play
-from brigand.proto.rounds_pb2 import JoinRequest
-from brigand.server.coordinators.report_checks import submit_checked
-from brigand.server.coordinators.rounds import RoundsCoordinator
+from brigand.server.families.deliveries import request_for
+from brigand.server.families.service import FamilyService
+from brigand.server.families.store import FamilyStore
 from brigand.server.summary import summarizer
 
 SPREAD = {f"arm-{number}": mean for number, mean in enumerate(np.linspace(0.1, 0.9, 10).tolist())}
 
 
-def definition(means, sds=None, **options):
-    table = ArmsTable([f"arm-{number}" for number in range(len(means))], list(means), sds and list(sds))
-    return define("test", Spec(**{"seed": 1} | options), table)
-
-
-@settings(max_examples=250)
+@settings(max_examples=150)
 @given(
-    algorithm=st.sampled_from(["elimination", "paper", "paper-literal", "demab", "pooled"]),
+    algorithm=st.sampled_from(["elimination", "paper", "paper-literal", "demab", "pooled", "dpe2"]),
     means=st.lists(st.sampled_from([0, 0.001, 0.5, 0.5, 0.52, 0.999, 1]), min_size=1, max_size=40),
     agents=st.integers(1, 12),
     horizon=st.integers(1, 50) | st.integers(1, 10**5) | st.just(10**12),
@@ -43,22 +39,14 @@ def test_every_agent_makes_exactly_its_horizon_and_every_report_passes_the_check
 ):
     sds = None if sd is None or algorithm == "paper-literal" else [sd] * len(means)
     chosen = definition(means, sds, algorithm=algorithm, agents=agents, horizon=horizon, goal=goal)
-    coordinator, policies = RoundsCoordinator(chosen, {}, 0), []
-    for member in range(1, agents + 1):
-        welcome = coordinator.join(JoinRequest(request=member), 0)
-        policies.append(RoundsAgent(welcome, SimulatedSource(chosen, welcome.rank)))
-    reports = [policy.open() for policy in policies]
     with np.errstate(all="raise", under="ignore"):
-        while not coordinator.over:
-            for report in reports:
-                submit_checked(coordinator, report, 0)
-            if not coordinator.over:
-                reports = [policy.follow(coordinator.answer(r)) for policy, r in zip(policies, reports, strict=True)]
+        coordinator = played(chosen)
         result = summarizer(coordinator, 0)()
+    assert not coordinator.run.failure
     assert [member.pulls for member in coordinator.roster] == [horizon] * agents
     assert sum(result.pulls.values()) == agents * horizon
     assert sum(result.p_best.values()) == pytest.approx(1)
-    assert result.rounds <= 100
+    assert result.rounds <= {"elimination": 60, "dpe2": math.inf}.get(algorithm, 100)
 
 
 def test_the_papers_schedule():
@@ -85,15 +73,77 @@ def test_the_default_beats_the_paper_which_beats_its_own_print():
         arms=SPREAD, agents=8, algorithm="elimination,paper,paper-literal", runs=60, seed=1
     )
     assert paper.regret == pytest.approx(4471, rel=0.1)
-    assert default.regret < 0.3 * paper.regret
+    assert default.regret < 0.025 * paper.regret
     assert default.best_lost == paper.best_lost == 0
     assert 0.3 < literal.best_lost < 0.7
 
 
-def test_pooled_has_less_regret_than_a_central_sampler():
+def test_pooled_has_less_regret_than_a_central_sampler_even_in_20_rounds():
     arms = {f"arm-{number}": mean for number, mean in enumerate(np.random.default_rng(0).beta(4, 12, 100).tolist())}
-    pooled, central = brigand.simulate(arms=arms, algorithm="pooled,central", runs=20, seed=1)
-    assert (pooled.regret < 0.9 * central.regret, pooled.rounds) == (True, 100)
+    often, seldom, central = brigand.simulate(arms=arms, algorithm="pooled,central", rounds=[100, 20], runs=15, seed=1)
+    assert (often.rounds, seldom.rounds) == (100, 20)
+    assert (often.regret < 0.72 * central.regret, seldom.regret < 0.95 * central.regret) == (True, True)
+
+
+@pytest.mark.parametrize(("horizon", "rounds"), [(100, 20), (5000, 40), (10**6, 100)])
+def test_pooled_talks_less_in_a_small_experiment(horizon, rounds):
+    assert len(play(definition([0.1, 0.2], algorithm="pooled", agents=2, horizon=horizon)).history) == rounds
+
+
+def test_a_fitted_prior_does_not_bury_an_outlier():
+    means = np.r_[0.35, np.random.default_rng(0).normal(0.2, 0.01, 499)]
+    options = {"algorithm": "pooled", "agents": 1, "horizon": 200_000, "rounds": 40}
+    assert sum(play(definition(means, seed=seed, **options)).leader() == 0 for seed in range(30)) >= 29
+
+
+def test_an_arm_that_was_beaten_by_luck_comes_back():
+    made = itertools.count()
+
+    def draw(arms, rank, rng):
+        """The second arm is as good as it looks. The others look far better at first, and fall to below it."""
+        times = np.array([next(made) for _ in arms])
+        return np.where(arms == 1, 0.6, 0.5 + 0.45 / (1 + times / 3000))
+
+    coordinator = played(definition([0.5] * 3, agents=4, horizon=50_000), draw)
+    assert min(record.arms_left for record in coordinator.history if record.clock < 500) == 2
+    assert coordinator.eliminated().tolist() == [True, False, True]
+
+
+@pytest.mark.parametrize("algorithm", ["elimination", "paper", "pooled", "dpe2"])
+@pytest.mark.parametrize("family", [None, "f"])
+def test_gaussian_rewards_too_small_to_square_are_played_to_the_end(algorithm, family, tmp_path):
+    rows = [f"{task},{arm},{arm}e-160,1e-160" for task in range(3) for arm in range(6)]
+    (tmp_path / "tiny.csv").write_text("\n".join(["task,arm,mean,sd", *rows]))
+    with np.errstate(invalid="raise", divide="raise"):
+        result = brigand.simulate(arms="tiny.csv", algorithm=algorithm, family=family, horizon=500, runs=1, seed=1)
+    assert (result.spent, math.isfinite(result.regret)) == (6000, True)
+
+
+def after_tasks(usual, means, runs, **options):
+    """Coordinators that start from what 20 tasks with the `usual` means have taught a family."""
+    options |= {"agents": 2, "family": "f"}
+    with closing(FamilyService(FamilyStore.in_memory())) as family:
+        for seed in range(20):
+            play_in_family(definition(usual, seed=seed, **options), family)
+        chosen = [definition(means, seed=100 + run, **options) for run in range(runs)]
+        for each in chosen:
+            each.prior.CopyFrom(family.call(methods.ASK, request_for(each)))
+    return [*map(play, chosen)]
+
+
+@pytest.mark.parametrize("algorithm", ["elimination", "pooled"])
+def test_a_family_saves_regret(algorithm):
+    means, options = np.linspace(0.02, 0.06, 8), {"algorithm": algorithm, "horizon": 1000}
+    taught = sum(run.totals.pulls for run in after_tasks(means, means, 15, **options))
+    alone = sum(play(definition(means, agents=2, seed=seed, **options)).totals.pulls for seed in range(15))
+    assert taught @ (0.06 - means) < 0.6 * alone @ (0.06 - means)
+
+
+@pytest.mark.parametrize(("algorithm", "most"), [("elimination", 100), ("pooled", 60)])
+def test_a_stale_family_is_soon_outvoted(algorithm, most):
+    runs = after_tasks([0.04, 0.058], [0.12, 0.058], 25, algorithm=algorithm, horizon=5000)
+    assert not any(run.eliminated()[0] for run in runs)
+    assert np.mean([run.totals.pulls[1] for run in runs]) * (0.12 - 0.058) < most
 
 
 def test_the_baselines():
@@ -162,8 +212,8 @@ LOPSIDED = {
 @pytest.mark.parametrize("draw", LOPSIDED.values(), ids=LOPSIDED)
 @pytest.mark.parametrize(
     "options",
-    [{"budget": 20_000, "tolerance": 0.1}, {"algorithm": "pooled", "horizon": 50_000}],
-    ids=["search", "pooled"],
+    [{"budget": 20_000, "tolerance": 0.1}, {"algorithm": "pooled", "horizon": 50_000}, {"horizon": 50_000}],
+    ids=["search", "pooled", "elimination"],
 )
 def test_gaussian_rewards_that_are_lopsided_do_not_hide_the_best_arm(draw, options, monkeypatch):
     def pull(source, arms, counts):

@@ -5,8 +5,6 @@ pulls and nats the evidence against the arm (the index of Honda and Takemura, 20
 is solved for the counts after the batch. Shares drawn before it would go on feeding an arm that ten pulls could settle.
 """
 
-from dataclasses import replace
-
 import numpy as np
 
 from brigand.common.stats.evidence import Array, Evidence
@@ -16,10 +14,21 @@ from brigand.common.stats.ties import best_first
 
 
 class Constants:
+    """Regrets are shares of a central sampler's on the eight scenarios, in a vectorized model of this allocation."""
+
+    # The evidence counts this many times over: 0.67 in 100 rounds, against 0.76 with 1. With 1.3 it locks on to wrong
+    # arms, and has 0.74.
     SHARPNESS = 1.15
-    FITTED_WIDENING = 1.15
-    FAMILY_TRUST = 4
+    # A family's prior adds this · w², w being its share of the effective sample size. On home-runs a family then gives
+    # 0.69 of the regret, against 0.78 with 4.5.
+    FAMILY_SHARPNESS = 12
+    # A family's prior is this many times less likely to be wrong about an arm than a fitted one. When an arm at 4% has
+    # risen to 12%, regret is then about 50, against 10 with no family.
+    FAMILY_TRUST = 5
+    # Arms are explored as if the leader had at most this share of the pulls that are left. In 20 rounds that gives
+    # 0.85, against 0.91 with 1, and 0.98 with no regard to the horizon.
     STAKE = 0.3
+    # The most that a batch adds to a rival's pulls, as a multiple. In 20 rounds 0.81, against 0.85 with 3.
     LEAP = 1.5
 
 
@@ -27,8 +36,6 @@ def batch_allocation(
     model: RewardModel, evidence: Evidence, priors: ArmPriors | None, batch: int, left: int, rng: np.random.Generator
 ) -> Array:
     """Each arm's share of a batch, after which `left` pulls remain."""
-    if priors is not None and not priors.learned:
-        priors = replace(priors, variance=Constants.FITTED_WIDENING * priors.variance)
     posterior, pulls = model.posterior(evidence, priors).with_variance_floor(), evidence.pulls + 1
     leader = best_first(posterior.mean, rng)[0]
     best, variance, noise = posterior.mean[leader], posterior.variance[leader] / 2, posterior.noise[leader]
@@ -38,9 +45,12 @@ def batch_allocation(
     # also gets what its own pulls would earn it, given a chance of 1/K of being that exception.
     own_line = _line(own, best, variance, pulls)
     slopes, starts = zip(_line(posterior, best, variance, pulls) if priors else own_line, own_line, strict=True)
-    exceptional = np.log(len(pulls) * (Constants.FAMILY_TRUST if priors and priors.learned else 1))
-    slope = np.maximum([Constants.SHARPNESS * slopes[0], slopes[1]], 1e-30)
-    start = np.log(slope) - [Constants.SHARPNESS * starts[0], starts[1] + exceptional]
+    learned = priors is not None and priors.learned
+    exceptional = np.log(len(pulls) * (Constants.FAMILY_TRUST if learned else 1))
+    prior_share = max(1 - evidence.pulls.sum() / posterior.effective_sample_size().sum(), 0)
+    sharpness = Constants.SHARPNESS + learned * Constants.FAMILY_SHARPNESS * prior_share**2
+    slope = np.maximum([sharpness * slopes[0], slopes[1]], 1e-30)
+    start = np.log(slope) - [sharpness * starts[0], starts[1] + exceptional]
     # What is learned is worth the pulls that are left to use it on.
     last_level = np.log(Constants.STAKE * max(left, batch / 100))
     most = Constants.LEAP * (pulls + 1) * max(1, (1 + batch / pulls.sum()) / 2) + batch / len(pulls)

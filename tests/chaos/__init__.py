@@ -15,7 +15,7 @@ async def play(world, algorithm):
 
 
 def survive(seed):
-    algorithm = ["elimination", "live", "elimination", "pooled", "paper", "paper-literal"][seed % 6]
+    algorithm = ["elimination", "live", "elimination", "pooled", "paper", "paper-literal", "dpe2"][seed % 7]
     with tempfile.TemporaryDirectory() as folder:
         world = World(seed, Path(folder))
         try:

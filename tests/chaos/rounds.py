@@ -87,7 +87,7 @@ async def play_rounds(world, algorithm):
     rng, sent, acknowledged = world.rng, {}, set()
     arms, agents = rng.choice([1, 2, 5, 12, 30]), rng.randint(1, 5)
     table = ArmsTable([f"arm-{number}" for number in range(arms)], [rng.random() for _ in range(arms)])
-    horizon = rng.choice([3, 25] if algorithm == "pooled" else [3, 400, 10**6])
+    horizon = rng.choice([3, 25] if algorithm in ("pooled", "dpe2") else [3, 400, 10**6])
     family, seed = rng.choice([None, "f"]), rng.getrandbits(30)
     spec = Spec(algorithm=algorithm, agents=agents, horizon=horizon, seed=seed, patience=20, family=family)
     await world.create(define("x", spec, table))

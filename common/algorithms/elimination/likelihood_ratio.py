@@ -32,7 +32,7 @@ class Hand:
 class LikelihoodRatioElimination(EliminationProtocol):
     def __init__(self, definition: Definition) -> None:
         super().__init__(definition)
-        self._schedule = Schedule(self.agents, self.horizon)
+        self._schedule = Schedule(self.agents, self.arms, self.horizon)
         # On an agent: its arms, with their evidence as on the average machine; and how far this machine is from that.
         self._hand, self._offset = Hand(np.arange(0), Evidence.empty(0)), 0.0
         self._dropped: list[int] = []
@@ -47,7 +47,7 @@ class LikelihoodRatioElimination(EliminationProtocol):
         return EliminationReport(sample=samples[place], arm=hand.arms[place], variance=posterior.variance[place])
 
     def _log_ratios(self, hand: Hand, star: EliminationDirective) -> tuple[Array, Array]:
-        """The evidence that each arm is below θ*, in nats: with a family's prior, and from its own pulls alone."""
+        """The evidence that each arm is below θ*, in nats: that of its own pulls, and what a family's prior adds."""
         if not star.HasField("theta"):
             return np.zeros(len(hand.arms)), np.zeros(len(hand.arms))
 
@@ -56,8 +56,10 @@ class LikelihoodRatioElimination(EliminationProtocol):
 
         own = against(self.model.unswayed(hand.evidence, star.theta, hand.noise))
         if hand.priors is None:
-            return own, own
-        return np.minimum(against(self._posterior(hand)), own + Constants.PRIOR_NATS), own
+            return own, np.zeros(len(own))
+        # The prior may be stale, so it never holds back an arm whose own mean is above θ*.
+        above = (own == 0) & (hand.evidence.pulls > 0)
+        return own, np.clip(against(self._posterior(hand)) - own, 0, Constants.PRIOR_NATS * ~above)
 
     # The agent's side.
 
@@ -86,7 +88,7 @@ class LikelihoodRatioElimination(EliminationProtocol):
     def _burn_in(self, agent: AgentView) -> EliminationReport:
         """Each agent tries its own share of the arms, since M agents that all tried each would learn the same."""
         agent.hand_in()
-        if agent.round:
+        if agent.round or self.arms == 1:
             return EliminationReport()
         shuffled = random_stream(self.settings.seed, BURN_IN, 0).permutation(self.arms)
         share = shuffled[agent.rank % min(self.agents, self.arms) :: self.agents]
@@ -103,10 +105,10 @@ class LikelihoodRatioElimination(EliminationProtocol):
     def _play(self, agent: AgentView, message: EliminationDirective) -> None:
         """Drop the arms that θ* has beaten (line 16), and make the next phase's pulls (line 9)."""
         hand, schedule = self._hand, self._schedule
-        rivals, (nats, own) = hand.arms != agent.leader, self._log_ratios(hand, message)
+        rivals, nats = hand.arms != agent.leader, self._log_ratios(hand, message)
         threshold = schedule.threshold(hand.evidence.pulls, agent.clock, message.arms_left)
-        kept = ~(rivals & schedule.beaten(nats, own, threshold))
-        quota = (rivals * schedule.quota(message.phase, hand.evidence.pulls, nats, threshold))[kept]
+        kept = ~(rivals & schedule.beaten(*nats, threshold))
+        quota = (rivals * schedule.quota(message.phase, hand.evidence.pulls, *nats, threshold))[kept]
         self._dropped += hand.arms[~kept].tolist()
         self._hand = hand = hand[kept]
 
@@ -152,6 +154,8 @@ class LikelihoodRatioElimination(EliminationProtocol):
             self.stored.task = Task.HAND_IN
         directive = self._directive()
         directive.arms_left = fleet.record.arms_left
+        # An agent's own arms are as unsure as its machine's offset is.
+        directive.theta_variance += (max(fleet.comparison.errors.values(), default=0) / self.model.unit) ** 2
         directive.led.CopyFrom(pack_counts(led, fleet.evidence[led]))
         fleet.send(directive)
 
@@ -172,12 +176,11 @@ class LikelihoodRatioElimination(EliminationProtocol):
         tried = whole[fleet.usable & (fleet.evidence.pulls > 0)]
         self._name_leader(fleet, whole, [self._largest_sample(tried, fleet.rng)] if len(tried.arms) else [])
         out = self.eliminated()
-        self._nats, own = self._log_ratios(whole, self._star)
-        self._threshold = self._schedule.threshold(fleet.evidence.pulls, fleet.clock, int((~out).sum()))
-        beaten = self._schedule.beaten(self._nats, own, self._threshold)
-        self.holders[:] = np.where(
-            beaten | (out & (self._nats > Constants.RETURN * self._threshold)), ELIMINATED, SHARED
-        )
+        own, prior = self._log_ratios(whole, self._star)
+        threshold = self._schedule.threshold(fleet.evidence.pulls, fleet.clock, int((~out).sum()))
+        self._standing = np.array([fleet.evidence.pulls, own, prior, threshold])
+        stays_out = out & (own + prior > Constants.RETURN * threshold)
+        self.holders[:] = np.where(self._schedule.beaten(own, prior, threshold) | stays_out, ELIMINATED, SHARED)
         if len(tried.arms):
             self.holders[fleet.leader] = SHARED
 
@@ -189,7 +192,7 @@ class LikelihoodRatioElimination(EliminationProtocol):
 
     def _allocate(self, fleet: Fleet, alive: Array, phase: int) -> None:
         rivals = alive[1:]
-        standing = fleet.evidence.pulls[rivals], self._nats[rivals], self._threshold[rivals]
+        standing = self._standing[:, rivals]
         while not (quota := self._schedule.quota(phase, *standing)).any():
             phase += 1
         self.stored.phase = self.stored.dealt_in = phase
@@ -209,12 +212,13 @@ class LikelihoodRatioElimination(EliminationProtocol):
         """With fewer arms than agents, each agent plays part of one rival's phase, and the leader."""
         self.stored.task, leader, steps = Task.FILL_ORDER, fleet.leader or 0, self.horizon - fleet.clock
         sharers = self._sharers(quota, len(fleet.ranks))
-        parts = np.concatenate([np.diff(np.arange(k + 1) * int(n) // k) for n, k in zip(quota, sharers, strict=True)])
+        parts = np.concatenate([(int(n) + np.arange(k)) // k for n, k in zip(quota, sharers, strict=True)])
         length = parts.max() + self._schedule.leader_quota(self.stored.phase, len(rivals))
         if length > steps and not fleet.real:
             fleet.finish(leader)
             return
-        parts, length = -(-parts * min(length, steps) // length), min(length, steps)
+        if length > steps:
+            parts, length = np.ceil(parts * (steps / length)).astype(np.int64), steps
         for rank, arm, pulls in zip(fleet.rng.permutation(fleet.ranks), rivals.repeat(sharers), parts, strict=True):
             order = Order(arms=[arm, leader], pulls=[pulls, length - pulls])
             fleet.send(EliminationDirective(task=Task.FILL_ORDER, order=order), to=int(rank))

@@ -11,21 +11,37 @@ from brigand.common.stats.evidence import Array
 
 
 class Constants:
+    """Changes in regret are geometric means over the eight scenarios, in a vectorized model of this schedule."""
+
+    # The fewest from which a Gaussian arm's variance has two degrees of freedom. 8 costs 3% more.
     FIRST_PULLS = 3
-    GROWTH = 1.3
-    MOST_PHASES = 54
+    # Of the level in each phase; 1.6 costs 11% more. It is raised where needed to end within 60 rounds.
+    GROWTH, MOST_PHASES = 1.3, 54
+    # Samples are drawn as if from this many times the evidence. With plain ones the leader is too often a long shot,
+    # and regret doubles; 3 costs 8% more.
     SHARPNESS = 9
+    # The leader's pulls, as a multiple of a close rival's. With two close arms, 1 costs 8% more and 12 costs 36% more.
     LEADER = 6
-    PACING, MOST_DELAY = 0.5, 4.0
+    # An arm with evidence against it falls behind by exp(−PACING · nats), so that it meets a better θ*; without that
+    # regret is 14% higher. A longer delay gains nothing, and puts off the end.
+    PACING, MOST_DELAY = 0.5, 2.0
+    # The power of the stake. 1 costs 6% more; 0.8 saves 5%, but loses the best of 20 rare arms in 2% of runs.
     CAUTION = 0.9
+    # However little is at stake. With 3, the best of 20 rare arms is lost in 5% of runs rather than 1%.
     LEAST_ODDS = 30
+    # An eliminated arm comes back if the evidence against it falls to this share of the threshold.
     RETURN = 0.5
-    PRIOR_NATS, PRIOR_PHASES = 4.0, 5
+    # A family's prior adds no more than this, about the log of the odds at which it is trusted.
+    PRIOR_NATS = 4.0
+    # Its nats cost no pulls, and so delay an arm more. On home-runs a family then gives 0.75 of the regret.
+    PRIOR_PACING = 2.0
+    # Its fit to the task is dealt afresh once the counts have grown about fourfold.
+    PRIOR_PHASES = 5
 
 
 class Schedule:
-    def __init__(self, agents: int, horizon: int) -> None:
-        self._agents, self._horizon = agents, horizon
+    def __init__(self, agents: int, arms: int, horizon: int) -> None:
+        self._agents, self._arms, self._horizon = agents, arms, horizon
         last_level = agents * horizon / Constants.LEADER
         self._growth = max(Constants.GROWTH, (last_level / Constants.FIRST_PULLS) ** (1 / Constants.MOST_PHASES))
 
@@ -42,14 +58,17 @@ class Schedule:
         return np.asarray(np.log(Constants.LEAST_ODDS + stake**Constants.CAUTION))
 
     @staticmethod
-    def beaten(nats: Array, own: Array, threshold: Array) -> Array:
-        """A prior may be wrong, so an arm's `own` pulls must also speak against it."""
-        return np.asarray((nats >= threshold) & (own >= math.log(Constants.LEAST_ODDS)))
+    def beaten(own: Array, prior: Array, threshold: Array) -> Array:
+        """A prior may be wrong, so an arm's own pulls must also speak against it."""
+        return np.asarray((own + prior >= threshold) & (own >= math.log(Constants.LEAST_ODDS)))
 
-    def quota(self, phase: int, pulls: Array, nats: Array, threshold: Array) -> Array:
-        """Up to level · exp(−PACING · nats) in all; but no more than would beat the arm, nor a sudden leap."""
-        paced = self._level(phase) * np.exp(-Constants.PACING * np.minimum(nats, Constants.MOST_DELAY))
-        enough = np.maximum(threshold / np.maximum(nats, 1e-9), 1.05)
+    def quota(self, phase: int, pulls: Array, own: Array, prior: Array, threshold: Array) -> Array:
+        """Up to level · exp(−delay) in all; but no more than would beat the arm, nor a sudden leap."""
+        delay = np.minimum(Constants.PACING * own, Constants.MOST_DELAY)
+        # Any one of K arms may be the one about which the prior is wrong.
+        delay += np.minimum(Constants.PRIOR_PACING * prior, math.log(self._arms))
+        paced = self._level(phase) * np.exp(-delay)
+        enough = np.maximum((threshold - prior) / np.maximum(own, 1e-9), 1.05)
         target = np.minimum(paced, np.maximum(pulls * np.minimum(enough, self._growth**2), pulls + 1))
         return np.asarray(np.ceil(np.maximum(target - pulls, 0)))
 
