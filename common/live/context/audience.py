@@ -57,13 +57,14 @@ class ContextFacts(TypedDict):
 class Audience:
     """Recent visitors, with what each arm is expected to score for each of them."""
 
-    def __init__(self, known: Knowledge, fit: Fit, labels: Labels) -> None:
+    def __init__(self, known: Knowledge, fit: Fit, noisiness: Array, labels: Labels) -> None:
         self._known, self._fit, self._rng = known, fit, np.random.default_rng(0)
-        self._labels = known.sample.labels | labels
+        self._labels = labels
         sample, visits = known.sample, known.sample.visits() + 1e-9
         self._drawn = drawn = (visits.cumsum() / visits.sum()).searchsorted(
             (np.arange(Reporting.VISITORS) + 0.5) / Reporting.VISITORS
         )
+        self._visits = max(float(visits.sum()), 1)
         owners, entries = sample.entries
         listed = entries["feature"] == ELIGIBLE
         eligible = np.zeros((len(sample.contexts), len(known.arms)), bool)
@@ -73,12 +74,16 @@ class Audience:
         self._readings = known.basis.readings(sample)[drawn]
         self.columns = known.basis.columns_of(self._readings)
         self.scores = self.columns @ fit.weights.T
+        # For variances: each visitor's columns, enlarged where rewards are noisier than usual.
+        self._noisy = self.columns * np.sqrt(np.maximum(self.columns @ noisiness, 1))[:, None]
         self._leaders = self._best(self.scores)
 
     def arm_scores(self) -> tuple[Array, Array]:
         """What each arm would score if every visitor got it, and the covariance of that."""
-        usual = np.tile(self.columns.mean(axis=0), (len(self._known.arms), 1))
-        return self.scores.mean(axis=0), self._fit.covariance(usual)
+        usual = np.tile(self._noisy.mean(axis=0), (len(self._known.arms), 1))
+        deviations = self.scores - self.scores.mean(axis=0)
+        sampling = deviations.T @ deviations / len(deviations) / self._visits
+        return self.scores.mean(axis=0), self._fit.covariance(usual) + sampling
 
     def best_score(self) -> float:
         """If each visitor got the leading arm."""
@@ -111,8 +116,10 @@ class Audience:
     def _gain_over(self, rivals: Array) -> tuple[float, float]:
         """Of the leaders over these arms, one for each visitor; and its standard error."""
         arms = np.arange(len(self._known.arms))[:, None]
-        contrast = ((arms == self._leaders) * 1.0 - (arms == rivals)) @ self.columns / len(rivals)
-        return float((contrast * self._fit.weights).sum()), float(np.sqrt(self._fit.covariance(contrast).sum()))
+        contrast = ((arms == self._leaders) * 1.0 - (arms == rivals)) @ self._noisy / len(rivals)
+        visitors = np.arange(len(rivals))
+        gains = self.scores[visitors, self._leaders] - self.scores[visitors, rivals]
+        return float(gains.mean()), float(np.sqrt(self._fit.covariance(contrast).sum() + gains.var() / self._visits))
 
     def _worths(self, gain: float) -> dict[int, float]:
         """Permutation importance (Breiman, 2001), in score lost by the choice of arm."""

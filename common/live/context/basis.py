@@ -37,8 +37,8 @@ class Sizes:
     # Shared among the numbers. Half as many, or half the landmarks, made over a tenth more errors; twice made no fewer.
     RAMPS, MOST_RAMPS_EACH = 32, 8
     LANDMARKS = 64
-    # The kernel is exp(-this * the mean squared distance of the standardized features). 0.4 to 2 do about as well.
-    KERNEL_PRECISION = 1.5
+    # The kernel is exp(-this * the mean squared distance of the standardized features). 0.4 to 3 do about as well.
+    KERNEL_PRECISION = 2.0
     # The outer quantiles.
     TAIL = 0.01
     # A category gets a column once it has been seen this often, and in this share of contexts.

@@ -7,8 +7,8 @@ import numpy as np
 from brigand.common.live.context.basis import Basis, most_columns
 from brigand.common.live.context.changes import PERIODS_PER_WINDOW, Change
 from brigand.common.live.context.knowledge import CHANGE, Knowledge
-from brigand.common.live.context.regression import Fit, Sums, fit
-from brigand.common.live.context.table import ContextTable, merged
+from brigand.common.live.context.regression import Fit, Spreads, Sums, fit, noisiness
+from brigand.common.live.context.table import MOST_LABELS, ContextTable, merged
 from brigand.common.stats.evidence import Array
 
 
@@ -51,7 +51,8 @@ class ContextLearner:
         # For each arm, how many outcomes are waiting.
         self._growth: Array
         self._unchecked: list[ContextTable] = []
-        self._fit: Fit | None = None
+        # With the spreads for the next.
+        self._fit: tuple[Fit, Spreads] | None = None
         self._forget_waiting()
         self.set_arms(known.arms)
 
@@ -87,12 +88,23 @@ class ContextLearner:
 
     def _forget_waiting(self) -> None:
         self.waiting, self._unchecked = [], []
+        # Those that are known or waiting.
+        self.labels = dict(self.known.sample.labels)
         self._growth, self._waiting_rows = np.zeros(len(self.known.arms)), 0
 
     @property
     def fit(self) -> Fit:
+        return self._fitted()[0]
+
+    def noisiness(self) -> Array:
+        sample, (arms, wanted) = self.known.sample, self._arms_of(self.known.sample)
+        columns, contexts = self.known.basis.columns(sample), sample.rows["context"]
+        counts, _, squares = self._errors(sample, (columns @ self.fit.weights.T)[contexts, arms], wanted)
+        return noisiness(self.fit, columns, *(np.bincount(contexts, each, len(columns)) for each in (counts, squares)))
+
+    def _fitted(self) -> tuple[Fit, Spreads]:
         if self._fit is None:
-            self._fit, _ = fit(self.known.sums, self.known.basis.groups, self.known.spreads)
+            self._fit = fit(self.known.sums, self.known.basis.groups, self.known.spreads)
         return self._fit
 
     @property
@@ -112,6 +124,12 @@ class ContextLearner:
         return int(min(max(Learning.GROWTH / 2 * self.known.outcomes, 8), Learning.MOST_WAITING_ROWS / 2))
 
     def add(self, table: ContextTable, now: float) -> None:
+        labels = {key: text for key, text in table.labels.items() if key not in self.labels}
+        if len(self.labels) < MOST_LABELS:
+            self.labels |= labels
+        if not len(table):
+            self.waiting += [table] if labels and len(self.waiting) < Learning.MOST_WAITING_TABLES else []
+            return
         self.waiting.append(table)
         self._unchecked.append(table)
         self._waiting_rows += len(table)
@@ -126,7 +144,7 @@ class ContextLearner:
 
     def refresh(self, now: float, *, force: bool = False) -> None:
         """Look for a change, and take in the waiting rows if there is one, or if they are enough to matter."""
-        if not self.waiting:
+        if not self._waiting_rows:
             return
         change = self._detect(merged(self._unchecked), now) if self._unchecked and self.weight else None
         self._unchecked, known = [], self.known
@@ -138,13 +156,13 @@ class ContextLearner:
             or now - known.updated >= Learning.LONGEST_WAIT_S
         ):
             return
-        earlier = self.fit if change else None
+        earlier, spreads = self._fitted()
         self._take_in(merged(self.waiting))
         self._forget_waiting()
-        if change and earlier:
+        if change:
             self._follow(change, earlier, now)
-        self._fit, known.spreads = fit(known.sums, known.basis.groups, known.spreads)
-        known.updated, self.revision = now, self.revision + 1
+        known.spreads, known.updated = spreads, now
+        self._fit, self.revision = None, self.revision + 1
 
     def unlabelled(self) -> list[int]:
         """The features and values that need their text. One that is rare, as an id or an address is, gets none."""

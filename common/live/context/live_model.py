@@ -4,7 +4,6 @@ Every reward goes to both. While the context has not shown that it tells anythin
 plain model's; and until the first context, calls are only passed on.
 """
 
-import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -26,6 +25,8 @@ from brigand.common.stats.evidence import Evidence
 from brigand.proto.experiment_pb2 import Definition
 
 MOST_OFFERS = 4_096
+# No bytes of the plain model's begin so.
+_MARK = b"\xff" * 8
 
 
 class Offer(NamedTuple):
@@ -135,7 +136,9 @@ class ContextualModel(LiveModel):
         outdated = decided_by != self._decided_by or (outdated and self._weight < 1)
         if outdated:
             if not self._decided_by or decided_by[:2] != self._decided_by[:2]:
-                self._context_policy = ContextPolicy(learner.known.basis, learner.fit) if self._weight else None
+                self._context_policy = (
+                    ContextPolicy(learner.known.basis, learner.fit, learner.noisiness()) if self._weight else None
+                )
             self._offers, self._decided_by = {}, decided_by
         return outdated
 
@@ -229,11 +232,9 @@ class ContextualModel(LiveModel):
         learner = self._current_learner()
         if now is not None:
             learner.refresh(now)
-        if not learner.known.basis_outcomes or not learner.known.sample or self.only_successes():
+        if not learner.known.basis_outcomes or not len(learner.known.sample) or self.only_successes():
             return None
-        labels = self._encoder.labels(learner.unlabelled())
-        for table in learner.waiting:
-            labels |= table.labels
+        labels = self._encoder.labels(learner.unlabelled()) | learner.labels
         key = learner, learner.revision, labels
         if self._summarized is None or self._summarized[0] != key:
             self._summarized = key, Summary(learner, labels, self.definition, self.arms, self.reward_model)
@@ -278,13 +279,13 @@ class ContextualModel(LiveModel):
         return found.leader if found.p_best[found.leader] >= CLEAR_WINNER and not summary.context["features"] else None
 
 
-def _join(first: bytes, second: bytes) -> bytes:
-    """Both, each from a multiple of 8 bytes, and then the length of the first."""
-    return b"".join([first, bytes(-len(first) % 8), second, len(first).to_bytes(4, "little")])
+def _join(own: bytes, plain: bytes) -> bytes:
+    """Each from a multiple of 8 bytes, so that views can be compared by words. With none of its own, just `plain`."""
+    return b"".join([_MARK, len(own).to_bytes(8, "little"), own, bytes(-len(own) % 8), plain]) if own else plain
 
 
 def _split(data: bytes) -> tuple[bytes, bytes]:
-    length = int.from_bytes(data[-4:], "little")
-    if data and length + 4 > len(data):
-        raise InputError("the delta was refused: it is malformed")
-    return data[:length], data[8 * math.ceil(length / 8) : -4]
+    if not data.startswith(_MARK):
+        return b"", data
+    end = 16 + int.from_bytes(data[8:16], "little")
+    return data[16:end], data[end + -end % 8 :]

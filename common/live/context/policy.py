@@ -1,32 +1,41 @@
 """Each arm's odds in one context. This runs for each decision, so it makes as few calls as it can."""
 
 from collections.abc import Sequence
-from math import erfc, hypot, sqrt
+from math import exp, hypot, log, sqrt
 
 import numpy as np
 
 from brigand.common.live.context.basis import ABSENT, Basis
 from brigand.common.live.context.encoding import Entries
 from brigand.common.live.context.regression import Fit
+from brigand.common.stats.evidence import Array
 
 
 class Sampling:
-    """An arm's sample is centred so many standard deviations above its mean, and is so many times narrower.
+    # The log odds that an arm loses for each standard error by which it trails. Normal tails in place of these did as
+    # well over 100,000 decisions, but over a million they left a better arm untried more often.
+    SHARPNESS = 4.5
+    # With none, and the best sharpness for that, regret is nearly a tenth higher.
+    OPTIMISM = 0.3
+    # Where rewards are over this many times as noisy as usual, the posterior is widened to match.
+    NOISIER = 1.2
 
-    With 0 and 1.5, which is plain sharpened sampling, regret is about a tenth higher.
-    """
-
-    OPTIMISM, SHARPNESS = 1.0, 3.0
+    @classmethod
+    def optimism(cls, fit: Fit) -> float:
+        """In standard deviations. It grows as a confidence bound does, so that an unlucky arm is tried again."""
+        return cls.OPTIMISM * sqrt(log(1 + fit.counts.mean()))
 
 
 class ContextPolicy:
     """Optimistic Thompson sampling, in closed form.
 
-    An arm's odds against the leader are those of its having the higher sample of the two. With two arms that is exactly
-    Thompson sampling. With more it is close, needs no quadrature, and gives the very probabilities that are used.
+        centre = mean + optimism · sd,   odds = exp(-sharpness · (leader's centre - centre) / √(leader's sd² + sd²))
+
+    These are an arm's odds of beating the leader if their difference is sampled with logistic tails. They need no
+    quadrature, and give the very probabilities that are used.
     """
 
-    def __init__(self, basis: Basis, fit: Fit) -> None:
+    def __init__(self, basis: Basis, fit: Fit, noisiness: Array) -> None:
         ramps, landmarks, arms = basis.ramps, basis.landmarks, len(fit.weights)
         self._slots, self._absent = basis.slots, [ABSENT] * (len(basis.slots) + 1)
         self._slot_of_ramp = basis.slot_of_ramp
@@ -44,15 +53,15 @@ class ContextPolicy:
 
         # One product gives all means and all roots of variances, with the kernel's whitening folded in. Single
         # precision halves its cost, and is enough for differences between arms in units of the largest doubt.
-        unit, sharpening = float(np.abs(fit.roots).max()), sqrt(2) / Sampling.SHARPNESS
+        unit, sharpening = float(np.abs(fit.roots).max()), 1 / Sampling.SHARPNESS
         means, roots = fit.weights - fit.weights.mean(axis=0), fit.roots.reshape(-1, len(self._raw))
-        rows = np.concatenate([means / unit, roots * (sharpening / unit)])
+        rows = np.concatenate([[noisiness], means / unit, roots * (sharpening / unit)])
         kernel = rows[:, 1 + count :]
         rows[:, 0] -= kernel @ basis.kernel_mean
         kernel[:] = kernel @ basis.whitening.T
         self._matrix, self._product = rows.astype(np.float32), np.empty(len(rows), np.float32)
-        self._means, self._roots = self._product[:arms], self._product[arms:].reshape(arms, -1)
-        self._optimism = np.full(arms, Sampling.OPTIMISM / sharpening, np.float32)
+        self._means, self._roots = self._product[1 : 1 + arms], self._product[1 + arms :].reshape(arms, -1)
+        self._optimism = np.full(arms, Sampling.optimism(fit) / sharpening, np.float32)
 
     def odds(self, entries: Entries, arms: Sequence[int]) -> list[float]:
         """For each of these arms, against their leader. One thread at a time."""
@@ -68,7 +77,9 @@ class ContextPolicy:
         np.exp(self._exponents.dot(self._inputs), self._similarities)
         self._matrix.dot(self._raw.astype(np.float32), self._product)
         spreads = np.sqrt(np.vecdot(self._roots, self._roots))
+        if (noisiness := self._product.item(0)) > Sampling.NOISIER:
+            spreads *= sqrt(noisiness)
         centres, widths = (self._means + self._optimism * spreads).tolist(), spreads.tolist()
         leader = max(arms, key=centres.__getitem__)
         best, width = centres[leader], widths[leader] + 1e-30
-        return [(tail := erfc((best - centres[arm]) / hypot(width, widths[arm]))) / (2 - tail) for arm in arms]
+        return [exp((centres[arm] - best) / hypot(width, widths[arm])) for arm in arms]

@@ -24,10 +24,14 @@ class Prior:
     # A spread leans on the level above it with the say of this many well-measured weights: a feature's on the mean of
     # all features', and that on the figure above.
     POOLING = 1.0
+    # Those figures fade as 1 / (1 + outcomes an arm / this), since effects so large would have shown. Without that, a
+    # click rate's small effects drown in the noise that the fit takes up.
     FADING = 200
     # An arm's noise leans on all arms' with the say of this many outcomes, and is at least this share of it: an arm
     # that has had nothing but zeros is not free of noise.
     NOISE_POOLING, LEAST_NOISE = 100, 0.5
+    # The slope of the noise against the level leans on 0 with the say of this many outcomes a standard deviation away.
+    NOISE_SLOPE = 5.0
     NEGLIGIBLE = 1e-9
 
 
@@ -169,6 +173,21 @@ def fit(sums: Sums, groups: Array, spreads: Spreads) -> tuple[Fit, Spreads]:
     averages = (np.vecdot(sums.gram[:, 0], weights) + 1e-9 * weights[:, 0]) / (sums.counts + 1e-9)
     roots *= sd
     return Fit(weights, roots, shared_root / own / sd, averages, learned.noise * variance, sums.counts.copy()), learned
+
+
+def noisiness(fit: Fit, columns: Array, counts: Array, squared_errors: Array) -> Array:
+    """Weights v such that rewards in context x are about x · v times as noisy as usual, fitted to a sample of contexts.
+
+    Clicks, revenue and latency all vary more where they are higher, so the noise is taken to be linear in the level.
+    """
+    level, total = fit.counts @ fit.weights / max(fit.counts.sum(), 1e-9), max(counts.sum(), 1e-9)
+    level[0] -= counts @ columns @ level / total
+    levels, usual = columns @ level, squared_errors.sum() / total
+    unit = np.sqrt(usual) + 1e-150
+    terms = levels / unit * (squared_errors / unit**2 - counts)
+    spread = counts @ (levels / unit) ** 2
+    slope = terms.sum() / (spread + Prior.NOISE_SLOPE)
+    return np.asarray(np.eye(len(level))[0] + slope * level / unit)
 
 
 def _next_spreads(groups: Array, squares: Array, gamma: Array, fading: float) -> Array:

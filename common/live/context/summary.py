@@ -40,11 +40,12 @@ class Summary:
         self._units = Units(sign * known.silence, sign, model.low, model.high)
         self.informative, self._weight = known.evidence > Learning.SOME_EVIDENCE, learner.weight
 
-        audience = Audience(known, fit, labels)
+        noisiness = learner.noisiness()
+        audience = Audience(known, fit, noisiness, labels)
         self.context = audience.facts(self._arms, self._units, informative=known.evidence > Caution.NAMING_EVIDENCE)
         self._scores, self._covariance = audience.arm_scores()
         self._best_score, self._noise, self._pulled = audience.best_score(), fit.noise, fit.counts > 0
-        self._shares = audience.shares(ContextPolicy(known.basis, fit))
+        self._shares = audience.shares(ContextPolicy(known.basis, fit, noisiness))
         name_of = dict(zip(self.keys.tolist(), self._arms, strict=True))
         self._changes = [
             {

@@ -29,11 +29,14 @@ _HEADER = struct.Struct("<III")
 class ContextTable:
     contexts: list[bytes]
     rows: NDArray[np.void]
-    # For whoever shows the result.
+    # For whoever shows the result. They may come with no rows, from a process that decides and gets no rewards.
     labels: Labels
 
     def __len__(self) -> int:
         return len(self.rows)
+
+    def __bool__(self) -> bool:
+        return bool(len(self.rows) or self.labels)
 
     def __add__(self, other: "ContextTable") -> "ContextTable":
         if not self and not other:

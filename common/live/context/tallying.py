@@ -1,6 +1,6 @@
 """How contexts ride in the live model's conditions and tallies, beside what the plain model keeps there."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 
 import numpy as np
 
@@ -72,10 +72,10 @@ def split_observations(
         rewards._replace(conditions=offer_of[rewards.conditions]),
         list(offers),
     )
-    if not contexts:
-        return plain, NO_ROWS
-
     decisions = len(made.slots) if window else 0
+    if not contexts or not decisions + len(rewards.slots):
+        return plain, replace(NO_ROWS, labels=labels)
+
     context, slots, decided = (
         np.concatenate([getattr(made, name)[:decisions], getattr(rewards, name)])
         for name in ("conditions", "slots", "decided")
@@ -87,4 +87,5 @@ def split_observations(
     table = ContextTable(list(contexts), rows if context_of.min() >= 0 else rows[context_of[context] >= 0], labels)
     if not table.has_valid_contexts():
         raise InputError("a decision's context is malformed")
-    return plain, table.grouped()
+    table = table.grouped()
+    return plain, table if len(table) >= len(contexts) else table.where(np.arange(len(table)))
