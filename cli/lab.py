@@ -23,7 +23,7 @@ def run(options: dict[str, Any], spec: SpecArgument = None, json: Json = False, 
     report = progress.reporter(out)
     try:
         with progress.RunProgress(quiet=json) as observer:
-            results = launcher.run(spec, observer=observer, **options)
+            results = launcher.run(spec, observer=observer, folder=out, **options)
     except BaseException as error:
         results = getattr(error, "result", None)
         raise

@@ -1,5 +1,6 @@
 """How things are going, on standard error."""
 
+import math
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 
 # Outside elimination, rounds differ little, so only some are shown.
 ROUNDS_PER_LINE = 10
+CALLS_GROWTH_PER_LINE = 1.25
 
 
 @contextmanager
@@ -57,6 +59,8 @@ class RunProgress(ExitStack):
     def __init__(self, *, quiet: bool) -> None:
         super().__init__()
         self._quiet, self._awaited = quiet, 0
+        # The calls at the last line that told of them. Once there are rounds to tell of, no more do.
+        self._spent = 0.0
         self._advance: Callable[[int, int], None] | None = None
 
     def _say(self, line: str) -> None:
@@ -73,6 +77,9 @@ class RunProgress(ExitStack):
             self._advance(number - 1, of)
         settings = definition.settings
         size = f"a budget of {settings.budget:,}" if settings.budget else f"{settings.horizon:,} pulls each"
+        if definition.cases.names and not settings.budget:
+            size = counted(len(definition.cases.names), "case")
+        self._spent = 0
         fleet = f"{counted(len(definition.arms), 'arm')}, {counted(settings.agents, 'agent')}"
         self._say(f"{settings.algorithm}: {fleet}, {size}")
 
@@ -86,6 +93,11 @@ class RunProgress(ExitStack):
         for row in news.rounds:
             for line in _lines(Result(row)):
                 self._say(line)
+        if news.rounds:
+            self._spent = math.inf
+        elif news.get("spent", 0) > CALLS_GROWTH_PER_LINE * self._spent and not news.over:
+            self._spent = news.spent
+            self._say(counted(news.spent, "call"))
         if news.over:
             self._say("")
 

@@ -2,9 +2,12 @@
 
 import logging
 import math
+import os
 import socket
+import sys
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import cycle, islice
 from pathlib import Path
 from typing import Any, TypeVar
@@ -13,6 +16,7 @@ import ray
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from brigand.agent.rounds import copying, forwarded_logs
 from brigand.agent.rounds.worker import Worker
 from brigand.common.errors import BrigandError, ExperimentError, InputError, UnavailableError
 from brigand.common.plugins import one_line
@@ -20,6 +24,7 @@ from brigand.common.rpc.status import unreachable
 from brigand.common.rpc.tls import CONNECT_TIMEOUT_S, connect
 from brigand.common.rpc.urls import resolve, split_address
 from brigand.common.spec.options import Spec
+from brigand.lab.worker_pool import LAST_WORDS_S
 
 Outcome = TypeVar("Outcome")
 
@@ -28,6 +33,8 @@ CLIENT_SCHEME = "ray://"
 CLIENT_TRIES = 3
 # A task costs about as much as a short run does, so runs beyond this many share tasks.
 MOST_TASKS = 1_000
+# An agent's log is fetched about once a second, and keeps this many entries meanwhile.
+MOST_LOG_ENTRIES = 100_000
 
 
 @contextmanager
@@ -37,7 +44,7 @@ def cluster(address: str, spec: Spec) -> Iterator["RaySite"]:
     with ExitStack() as stack:
         if not ray.is_initialized():
             stack.callback(ray.shutdown)
-            _connect(address, ship_folder=bool(spec.reward_fn or spec.rule))
+            _connect(address, ship_folder=bool(spec.reward_fn or spec.rule or ":" in (spec.algorithm or "")))
         # Only a Ray Client is off the cluster. Any other driver is on a node, whose address the other nodes know.
         if not address.startswith(CLIENT_SCHEME):
             host = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
@@ -93,29 +100,59 @@ def _do_each(job: Callable[..., Any], arguments: Sequence[tuple[Any, ...]]) -> l
 
 
 class AgentActor:
-    def run(self, worker: Worker) -> None:
+    """`run` has one of its two threads, and `logged` the other."""
+
+    def __init__(self) -> None:
+        # Ray passes an actor's standard output on to the caller's, which may be JSON.
+        os.dup2(2, 1)
+        sys.stdout = sys.stderr
+        self._entries: deque[forwarded_logs.Entry] = deque(maxlen=MOST_LOG_ENTRIES)
+
+    def run(self, packed: bytes, place: int, levels: dict[str, int]) -> None:
+        worker = copying.unpack(packed, place)
         # A worker waits out any outage, but a node that cannot reach the launcher now never will.
         connect(resolve(worker.server)).close()
+        worker.function()
+        forwarded_logs.forward(self._entries.append, levels)
         worker.run()
+
+    def logged(self) -> list[forwarded_logs.Entry]:
+        return [self._entries.popleft() for _ in range(len(self._entries))]
 
 
 class RayWorkerPool:
     def __init__(self, agents: int) -> None:
         # They reserve no cores: a round needs every agent, so one that queued for a core would hold up the rest.
         actor: Any = ray.remote(num_cpus=0)(AgentActor)
-        self._actors = [actor.options(scheduling_strategy=place).remote() for place in islice(_places(), agents)]
+        self._actors = [
+            actor.options(scheduling_strategy=place, max_concurrency=2).remote() for place in islice(_places(), agents)
+        ]
         self._running: list[Any] = []
+        self._logs: dict[Any, Any] = {}
         self._errors: list[BrigandError] = []
+        self._may_log = False
 
     def assign(self, worker: Worker) -> None:
         try:
-            self._running, self._errors = [actor.run.remote(worker) for actor in self._actors], []
-        except TypeError as error:
+            packed, levels = copying.pack(worker), forwarded_logs.levels()
+        except Exception as error:
             raise InputError(
-                f"cannot copy the reward function to agents ({one_line(error)}); give it as module:function"
+                f"cannot copy the reward function to Ray ({one_line(error)}); give it as module:function"
             ) from None
+        self._running = [actor.run.remote(packed, place, levels) for place, actor in enumerate(self._actors)]
+        self._errors, self._may_log = [], worker.reward_fn is not None
+
+    def _deliver_logs(self, patience_s: float) -> None:
+        asked = set(self._logs.values())
+        self._logs |= {actor.logged.remote(): actor for actor in self._actors if self._may_log and actor not in asked}
+        for call in ray.wait(list(self._logs), num_returns=len(self._logs) or 1, timeout=patience_s)[0]:
+            del self._logs[call]
+            with suppress(RayError):
+                for entry in ray.get(call):
+                    forwarded_logs.deliver(entry)
 
     def check(self) -> None:
+        self._deliver_logs(0)
         ended, self._running = ray.wait(self._running, num_returns=len(self._running) or 1, timeout=0)
         for call in ended:
             try:
@@ -127,6 +164,9 @@ class RayWorkerPool:
                 raise failure
 
     def close(self) -> None:
+        # The first answers may be to questions that were asked some time ago.
+        for _ in range(2):
+            self._deliver_logs(LAST_WORDS_S)
         for actor in self._actors:
             ray.kill(actor)
 

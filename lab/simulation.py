@@ -15,6 +15,7 @@ from brigand.common.spec.options import SpecFile
 from brigand.common.spec.tables.from_spec import tables_of
 from brigand.common.stats.evidence import Evidence
 from brigand.lab import aggregation, drawn_tasks, lockstep, sweep
+from brigand.lab.replay import search_outcome
 from brigand.lab.simulator import outcome_of
 from brigand.lab.sites import site_for
 from brigand.proto.experiment_pb2 import Definition
@@ -119,8 +120,9 @@ def play_in_family(task: Definition, family: FamilyService, *, teaches: bool = T
 
 
 def _one_task(definition: Definition) -> tuple[Result, Evidence]:
-    outcome = outcome_of(definition)
+    searches = definition.settings.budget or definition.settings.stop_at
+    outcome = (search_outcome if searches else outcome_of)(definition)
     evidence, best_arm = outcome.evidence, None if outcome.leader is None else definition.arms[outcome.leader]
-    facts = outcome.facts | aggregation.judged(definition, best_arm, outcome.survivors)
+    facts = outcome.facts | aggregation.judged(definition, best_arm, outcome.survivors, outcome.facts.get("top", ()))
     facts |= {"spent": int(evidence.pulls.sum()), "best_arm": best_arm}
     return build_result(definition, "finished", evidence, None, facts), evidence

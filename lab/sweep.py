@@ -17,9 +17,6 @@ from brigand.common.spec.definition import define
 from brigand.common.spec.options import Spec, SpecFile, comma_separated
 from brigand.common.spec.tables.arms import ArmsTable
 from brigand.common.spec.validation import gather_options, validated
-from brigand.lab.aggregation import in_series as in_series
-from brigand.lab.aggregation import judged as judged
-from brigand.lab.aggregation import over_runs as over_runs
 from brigand.proto.experiment_pb2 import Definition
 
 LISTABLE = ("algorithm", "agents", "horizon", "budget", "delay_ms", "rounds", "method", "rule")

@@ -1,18 +1,20 @@
-"""Agent processes on this machine, which never outlive whoever started them."""
+"""Agents on this machine, which never outlive whoever started them."""
 
 import os
-import pickle
-import selectors
 import signal
 import subprocess
 import sys
+import threading
 from contextlib import ExitStack, suppress
+from multiprocessing.connection import Connection, Pipe, wait
 from typing import Protocol
 
-import cloudpickle
-
+from brigand.agent.rounds import copying, forwarded_logs
 from brigand.agent.rounds.worker import Worker
 from brigand.common.errors import BrigandError, ExperimentError, InputError
+
+# How long the last of what agents logged may take to arrive, if something that they started keeps a connection open.
+LAST_WORDS_S = 1.0
 
 
 class WorkerPool(Protocol):
@@ -28,52 +30,81 @@ class WorkerPool(Protocol):
 
 
 class LocalWorkerPool:
+    """Processes; or, for a function that cannot be copied to them, as one that holds a client, threads of this one."""
+
     def __init__(self, agents: int) -> None:
-        self._orders: list[int] = []
-        self._last_error: BrigandError | None = None
+        self._agents: list[Connection] = []
+        self._errors: list[BrigandError] = []
+        self._threads: list[threading.Thread] = []
+        self._dismissed = threading.Event()
         with ExitStack() as ours, ExitStack() as theirs:
             try:
-                readers = []
+                ends = []
                 for _ in range(agents):
-                    reader, writer = os.pipe()
-                    theirs.callback(os.close, reader)
-                    ours.callback(os.close, writer)
-                    readers.append(reader)
-                    self._orders.append(writer)
-                self._process = ours.enter_context(_start(readers))
+                    our_end, their_end = Pipe()
+                    self._agents.append(ours.enter_context(our_end))
+                    ends.append(theirs.enter_context(their_end).fileno())
+                self._process = ours.enter_context(_start(ends))
             except OSError as error:
                 raise InputError(f"cannot start {agents} agent processes here: {error.strerror}") from None
+            self._listener = threading.Thread(target=self._listen, name="brigand-agents", daemon=True)
+            self._listener.start()
+            ours.callback(self._listener.join, LAST_WORDS_S)
             ours.callback(self._kill)
             self._resources = ours.pop_all()
         self._send([os.path.abspath(entry) for entry in sys.path])  # noqa: PTH100 - "" must become the folder.
 
     def assign(self, worker: Worker) -> None:
         try:
-            self._send(cloudpickle.dumps(worker))
-        except (pickle.PicklingError, TypeError) as error:
-            raise InputError(
-                f"cannot copy the reward function to agents ({error}); give it as module:function"
-            ) from None
+            packed = copying.pack(worker)
+        except Exception:  # Each class refuses to be pickled in its own way.
+            self._threads = [threading.Thread(target=self._run_here, args=(worker,), daemon=True) for _ in self._agents]
+            for thread in self._threads:
+                thread.start()
+        else:
+            self._send((packed, forwarded_logs.levels()))
+
+    def _run_here(self, worker: Worker) -> None:
+        try:
+            worker.run(self._dismissed)
+        except BrigandError as error:
+            self._errors.append(error)
 
     def _send(self, order: object) -> None:
-        pickled = pickle.dumps(order)
-        for pipe in self._orders:
-            with suppress(BrokenPipeError), open(pipe, "wb", closefd=False) as writer:
-                writer.write(pickled)
+        for agent in self._agents:
+            with suppress(ConnectionError):
+                agent.send(order)
+
+    def _listen(self) -> None:
+        living = set(self._agents)
+        with suppress(OSError):  # The pool has been closed.
+            while living:
+                for agent in living.intersection(wait(list(living))):
+                    try:
+                        message = agent.recv()
+                    except (EOFError, ConnectionError):
+                        living.remove(agent)
+                        continue
+                    if isinstance(message, BrigandError):
+                        self._errors.append(message)
+                    else:
+                        forwarded_logs.deliver(message)
 
     def check(self) -> None:
-        status, errors = self._process.poll(), self._process.stdout
-        assert errors
-        with suppress(EOFError), selectors.DefaultSelector() as pending:
-            pending.register(errors, selectors.EVENT_READ)
-            while pending.select(0):
-                self._last_error = pickle.load(errors)
-                if isinstance(self._last_error, InputError):
-                    raise self._last_error
+        if (status := self._process.poll()) is not None:
+            self._listener.join(LAST_WORDS_S)
+        for error in self._errors:
+            if isinstance(error, InputError) or 0 < len(self._threads) <= len(self._errors):
+                raise error
         if status is not None:
-            raise self._last_error or ExperimentError(f"the agents died; the last with status {status}")
+            raise (
+                self._errors[-1] if self._errors else ExperimentError(f"the agents died; the last with status {status}")
+            )
 
     def close(self) -> None:
+        for thread in self._threads:
+            thread.join(LAST_WORDS_S / len(self._threads))
+        self._dismissed.set()
         self._resources.close()
 
     def _kill(self) -> None:
@@ -81,13 +112,12 @@ class LocalWorkerPool:
             os.killpg(self._process.pid, signal.SIGKILL)
 
 
-def _start(pipes: list[int]) -> subprocess.Popen[bytes]:
+def _start(ends: list[int]) -> subprocess.Popen[bytes]:
     return subprocess.Popen(
-        [sys.executable, "-P", "-m", "brigand.agent", *map(str, pipes)],
-        bufsize=0,
+        [sys.executable, "-P", "-m", "brigand.agent", *map(str, ends)],
         stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        pass_fds=pipes,
+        stdout=subprocess.DEVNULL,
+        pass_fds=ends,
         # The agents already share the cores, and a process with a pool of threads is not safe to fork.
         env=dict(os.environ, OPENBLAS_NUM_THREADS="1"),
         # In a session of their own, Ctrl-C reaches only the launcher, which then ends them all.

@@ -1,39 +1,50 @@
 """Real rewards from the user's function."""
 
 import asyncio
+import enum
 import itertools
+import logging
 import math
 import os
-import random
+import subprocess
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
 import pytest
 from conftest import cli, cli_json, eventually
-from hypothesis import given
-from hypothesis import strategies as st
 
 import brigand
-from brigand.agent.sources.function import FunctionSource
-from brigand.agent.sources.reward_function import RewardFunction
-from brigand.common.spec.definition import define
-from brigand.common.spec.options import Spec
-from brigand.common.spec.tables.arms import ArmsTable
-from brigand.proto.rounds_pb2 import Report
+from brigand.agent.sources.reward_function import index_of
+from brigand.agent.sources.slots import Call, Slots
+from brigand.common.rpc.search_methods import stored_calls
+from brigand.common.stats.reward_models import Bounded
 
 
-def pull(function, counts, concurrency=1, **options):
-    """One batch on arms a, b, …: the evidence, and what the source would report."""
-    definition = define("test", Spec(**options), ArmsTable(list("abcdef"[: len(counts)])))
-    source, report = FunctionSource(RewardFunction(function), concurrency, definition, 0), Report()
-    evidence = source.pull(np.arange(len(counts)), np.array(counts))
-    source.annotate(report)
-    source.stop()
-    return evidence, report
+@pytest.fixture(scope="module")
+def running(tmp_path_factory):
+    with brigand.Server(tmp_path_factory.mktemp("data"), listen="127.0.0.1:0") as server:
+        yield server
+
+
+@pytest.fixture
+def play(running, request):
+    """Plays an experiment on arms a and b with one agent, a thread of this process. Gives its result and calls."""
+
+    def played(function, concurrency=1, **options):
+        name = request.node.name[-90:].encode("ascii", "ignore").decode().strip()
+        with brigand.Client(running.admin_url) as client:
+            client.create(name, **{"arms": ["a", "b"], "agents": 1, "seed": 1} | options)
+            with suppress(brigand.BrigandError):
+                brigand.Worker(name, running.agent_url, function, concurrency, direct=True).run()
+            return client.status(name), stored_calls(client.connection, name)
+
+    return played
 
 
 def test_a_function_in_the_working_directory_gets_columns_and_unique_indexes():
@@ -60,140 +71,9 @@ def test_run_takes_a_function_from_python():
     assert result.interval[0] < 20 < result.interval[1]
 
 
-@pytest.mark.parametrize("is_async", [False, True])
-def test_concurrency_keeps_that_many_calls_going_and_no_more(is_async):
-    together, going, most = threading.Barrier(5, timeout=30), set(), []
-
-    def plain(arm, pull):
-        going.add(pull.index)
-        together.wait()
-        time.sleep(0.05)  # A sixth call has time to show itself.
-        most.append(len(going))
-        going.remove(pull.index)
-        return 1
-
-    async def awaiting(arm, pull):
-        with ThreadPoolExecutor(1) as pool:
-            return await asyncio.wrap_future(pool.submit(plain, arm, pull))
-
-    evidence, report = pull(awaiting if is_async else plain, [6, 4], concurrency=5)
-    assert (evidence.pulls.tolist(), report.failed_calls, max(most)) == ([6, 4], 0, 5)
-
-
-@pytest.mark.parametrize("bad", [math.nan, math.inf, 1.5, -0.1, None, "1", [1, 0], OSError("down"), SystemExit(3)])
-def test_a_bad_outcome_is_retried_and_never_counted(bad):
-    outcomes = itertools.cycle([bad, 1])
-
-    def flaky(arm):
-        if isinstance(outcome := next(outcomes), BaseException):
-            raise outcome
-        return outcome
-
-    evidence, report = pull(flaky, [5, 3])
-    assert evidence.pulls.tolist() == evidence.total.tolist() == [5, 3]
-    assert (report.failed_calls, dict(report.given_up)) == (8, {})
-
-
-@pytest.mark.parametrize("is_async", [False, True])
-def test_a_hung_call_times_out(is_async):
-    released = threading.Event()
-
-    async def awaiting(arm):
-        return await asyncio.sleep(600 if arm == "a" else 0, 1)
-
-    function = awaiting if is_async else lambda arm: arm == "b" or released.wait()
-    evidence, report = pull(function, [2, 2], pull_timeout=0.5, retries=1)
-    released.set()
-    assert evidence.pulls.tolist() == [0, 2]
-    assert report.failed_calls == 2
-    assert "timed out after 0.5 s" in report.given_up[0]
-
-
-def test_an_outage_is_waited_out_at_any_concurrency_and_for_arms_not_yet_tried():
-    calls, over_at = itertools.count(), []
-
-    def rate_limited(arm):
-        if next(calls) == 0:
-            return 1
-        over_at.append(time.monotonic() + 1)
-        if time.monotonic() < over_at[0]:
-            raise ConnectionError("429")
-        return 1
-
-    definition = define("test", Spec(), ArmsTable(["a", "b"]))
-    source = FunctionSource(RewardFunction(rate_limited), 32, definition, 0)
-    source.pull(np.array([0]), np.array([1]))
-    evidence = source.pull(np.array([0, 1]), np.array([100, 3]))
-    source.stop()
-    assert (evidence.pulls.tolist(), source.given_up) == ([100, 3], set())
-
-
-@pytest.mark.parametrize("concurrency", [1, 8])
-def test_an_outage_among_arms_that_are_all_new_costs_none(concurrency):
-    calls, over_at = itertools.count(), []
-
-    def interrupted(arm):
-        if next(calls) >= 2:
-            over_at.append(time.monotonic() + 1)
-        return None if over_at and time.monotonic() < over_at[0] else 1
-
-    definition = define("test", Spec(), ArmsTable([str(number) for number in range(50)]))
-    source = FunctionSource(RewardFunction(interrupted), concurrency, definition, 0)
-    source.pull(np.arange(2), np.ones(2, int))
-    evidence = source.pull(np.arange(2, 50), np.full(48, 2))
-    source.stop()
-    assert (set(evidence.pulls), source.given_up) == ({2}, set())
-
-
-def test_an_arm_that_breaks_is_retried_by_one_call_at_a_time():
-    calls = itertools.count()
-
-    def breaking(arm):
-        works = next(calls) < 40
-        time.sleep(0.01)
-        return 1 if works else None
-
-    _, report = pull(breaking, [10_000], concurrency=32, retries=3)
-    assert (list(report.given_up), report.failed_calls < 300) == ([0], True)
-
-
-@given(
-    counts=st.lists(st.integers(0, 12), min_size=1, max_size=6),
-    failing=st.lists(st.booleans(), max_size=80),
-    concurrency=st.sampled_from([1, 3, 16]),
-    retries=st.integers(0, 3),
-)
-def test_whatever_fails_each_arm_gets_its_pulls_or_is_given_up(counts, failing, concurrency, retries):
-    def erratic(arm, pull):
-        time.sleep(0)
-        return None if pull.index < len(failing) and failing[pull.index] else 1
-
-    with mock.patch("brigand.agent.retries.FIRST_PAUSE_S", 0):
-        evidence, report = pull(erratic, counts, concurrency, retries=retries, agents=1)
-    for arm, (made, wanted) in enumerate(zip(evidence.pulls, counts, strict=True)):
-        assert made < wanted if arm in report.given_up else made == wanted
-
-
 def test_one_arm_needs_no_calls():
     result = brigand.run(arms=["only"], reward_fn=lambda arm: Path("called").touch() or 1, agents=2)
     assert (result.ending, result.spent, Path("called").exists()) == ("one arm left", 0, False)
-
-
-def test_the_pull_may_be_a_keyword():
-    assert pull(lambda arm, scale=1, *, pull: scale * (pull.arm == arm), [2])[0].total.tolist() == [2]
-
-
-def test_the_result_gives_the_cause_of_calls_that_failed():
-    result = brigand.run(arms=["a", "b"], reward_fn=lambda arm, pull: pull.index % 3 * 0.75, budget=30, agents=1)
-    assert "must be a number from 0 to 1, not 1.5; give another reward_range" in result.notes[0]
-
-
-def test_the_paper_turns_a_fraction_into_a_trial_and_the_default_keeps_it():
-    trials, _ = pull(lambda arm: 3, [4000], algorithm="paper", reward_range=(2, 6), seed=1)
-    assert trials.means[0] == pytest.approx(3, abs=0.1)
-    assert trials.m2[0] / 4000 == pytest.approx(16 * 0.25 * 0.75, rel=0.1)
-    kept, _ = pull(lambda arm: 3, [4000], reward_range=(2, 6))
-    assert (kept.means[0], kept.m2[0]) == (3, 0)
 
 
 @pytest.mark.parametrize("algorithm", ["elimination", "pooled"])
@@ -222,35 +102,6 @@ def test_a_function_that_cannot_be_used_is_named(name, message):
     Path("arms.csv").write_text("arm\na\nb\n")
     Path("mine.py").write_text("def three(a, b, c): ...\n")
     assert message in cli("run", "--arms", "arms.csv", "--reward-fn", name, "--agents", 1, status=2).stderr
-
-
-@pytest.mark.parametrize("options", [{"horizon": 4000}, {"horizon": 400, "algorithm": "pooled"}, {"budget": 2000}])
-@pytest.mark.parametrize("good_calls", [0, 6])
-def test_an_agent_whose_function_alone_fails_is_sent_away_and_no_arm_is(server, options, good_calls):
-    rewards, left = {"a": 0.6, "b": 0.5, "c": 0.45, "d": 0.3}, iter(range(good_calls))
-    server.admin.create("mixed", arms=list(rewards), agents=4, retries=1, seed=1, **options)
-    with ThreadPoolExecutor(4) as pool:
-        expiring = pool.submit(brigand.Worker("mixed", server.url, lambda arm: 0 * next(left) + rewards[arm]).run)
-        eventually(lambda: server.admin.status("mixed").agents_awaited == 3)
-        for _ in range(3):
-            pool.submit(brigand.Worker("mixed", server.url, rewards.get).run)
-    assert "fails where others' works: StopIteration" in str(expiring.exception())
-    result = server.admin.status("mixed")
-    assert (result.best_arm, result.set_aside, result.agents_lost) == ("a", {}, 1)
-
-
-@pytest.mark.parametrize("options", [{"horizon": 1500}, {"budget": 5000}])
-def test_a_run_of_broken_arms_costs_no_agent(options):
-    arms = [str(number) for number in range(400)]
-    result = brigand.run(arms=arms, reward_fn=lambda arm: None if int(arm) < 9 else int(arm) / 400, seed=1, **options)
-    assert (result.agents_lost, list(result.set_aside)) == (0, arms[:9])
-
-
-def test_an_async_function_that_exits_has_only_failed():
-    async def leave(arm):
-        raise SystemExit("no key")
-
-    assert "SystemExit: no key" in pull(leave, [1])[1].given_up[0]
 
 
 def test_a_budget_counts_failed_calls():
@@ -292,11 +143,181 @@ def test_a_function_that_kills_its_process_ends_the_run():
         brigand.run(arms=["a", "b"], reward_fn=lambda arm: os._exit(7), agents=2)
 
 
-def test_agents_do_not_share_a_random_stream():
-    def draw(arm):
-        with Path("draws").open("a") as log:
-            log.write(f"{random.random()}\n{np.random.random()}\n")  # noqa: NPY002 - as users do.
+@pytest.mark.parametrize("is_async", [False, True])
+def test_concurrency_keeps_that_many_calls_going_and_no_more(play, is_async):
+    together, going, most = threading.Barrier(5, timeout=30), set(), []
+
+    def plain(arm, pull):
+        going.add(pull.index)
+        together.wait()
+        time.sleep(0.05)  # A sixth call has time to show itself.
+        most.append(len(going))
+        going.remove(pull.index)
         return 1
 
-    brigand.run(arms=["a"], reward_fn=draw, agents=3, budget=9)
-    assert len(set(Path("draws").read_text().split())) == 18
+    async def awaiting(arm, pull):
+        with ThreadPoolExecutor(1) as pool:
+            return await asyncio.wrap_future(pool.submit(plain, arm, pull))
+
+    result, _ = play(awaiting if is_async else plain, concurrency=5, budget=10)
+    assert (result.spent, result.failed_calls, max(most)) == (10, 0, 5)
+
+
+def test_slots_start_no_more_calls_than_the_concurrency_however_many_are_leased():
+    release, started = threading.Event(), []
+    slots = Slots(lambda call: started.append(call) or release.wait(), Bounded(0, 1, False), 3, timeout=60)
+    with slots.lock:
+        slots.queued.extend(Call(serial, 0, -1, 0) for serial in range(10))
+        slots.stored()
+    eventually(lambda: len(started) == 3)
+    time.sleep(0.05)
+    release.set()
+    # Those three took a while, so their slots wait until they are stored.
+    eventually(lambda: len(slots.ended) == 3)
+    time.sleep(0.05)
+    with slots.lock:
+        assert (len(started), len(slots.close())) == (3, 7)
+
+
+@pytest.mark.parametrize("bad", [math.nan, math.inf, 1.5, -0.1, None, "1", [1, 0], OSError("down"), SystemExit(3)])
+def test_a_bad_outcome_is_retried_and_never_counted(play, bad):
+    outcomes = itertools.cycle([bad, 1, 1])
+
+    def flaky(arm):
+        if isinstance(outcome := next(outcomes), BaseException):
+            raise outcome
+        return outcome
+
+    result, calls = play(flaky, algorithm="pooled", horizon=8)
+    assert result.pulls == result.rewards
+    assert (sum(result.pulls.values()) >= 8, result.failed_calls >= 4, result.set_aside) == (True, True, {})
+    assert [reward is None for reward in calls["reward"]] == [error is not None for error in calls["error"]]
+    assert sum(result.failures.values()) == calls["reward"].count(None) == result.failed_calls
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_hung_call_times_out(play, is_async):
+    released = threading.Event()
+
+    async def awaiting(arm):
+        return await asyncio.sleep(600 if arm == "a" else 0, 1)
+
+    function = awaiting if is_async else lambda arm: arm == "b" or released.wait()
+    result, _ = play(function, pull_timeout=0.5, retries=1, budget=20)
+    released.set()
+    assert (result.best_arm, result.pulls["a"]) == ("b", 0)
+    assert "timed out after 0.5 s" in result.set_aside["a"]
+
+
+def test_the_pull_may_be_a_keyword(play):
+    assert set(play(lambda arm, scale=1, *, pull: scale * (pull.arm == arm), budget=4)[1]["reward"]) == {1}
+
+
+def test_the_result_gives_the_cause_of_calls_that_failed(play):
+    result, _ = play(lambda arm, pull: pull.index % 3 * 0.75, budget=30)
+    assert "must be a number from 0 to 1, not 1.5; give another reward_range" in result.notes[0]
+
+
+def test_the_paper_turns_a_fraction_into_a_trial(play):
+    trials, calls = play(lambda arm: 3, algorithm="paper", reward_range=(2, 6), horizon=2000)
+    assert set(calls["reward"]) == {3}
+    assert sum(trials.rewards.values()) / trials.spent == pytest.approx(3, abs=0.2)
+    assert trials.rewards != {arm: 3 * pulls for arm, pulls in trials.pulls.items()}
+
+
+def test_an_async_function_that_exits_has_only_failed(play):
+    async def leave(arm):
+        raise SystemExit("no key")
+
+    assert "SystemExit: no key" in play(leave)[0].failure
+
+
+@pytest.mark.parametrize("options", [{"horizon": 4000}, {"horizon": 400, "algorithm": "pooled"}, {"budget": 2000}])
+def test_an_agent_whose_function_alone_fails_is_sent_away_and_no_arm_is(running, options, request):
+    rewards, name, gone = {"a": 0.6, "b": 0.5, "c": 0.45, "d": 0.3}, request.node.name, threading.Event()
+
+    def working(arm):
+        gone.wait(0.01)
+        return rewards[arm]
+
+    with brigand.Client(running.admin_url) as client, ThreadPoolExecutor(3) as pool:
+        client.create(name, arms=list(rewards), agents=3, retries=3, seed=1, **options)
+        worker = brigand.Worker(name, running.agent_url, working, direct=True)
+        expired = pool.submit(replace(worker, reward_fn=lambda arm: {}["key"]).run)
+        expired.add_done_callback(lambda _: gone.set())
+        for _ in range(2):
+            pool.submit(worker.run)
+        result = client.wait(name)
+    assert "fails where others' works: KeyError" in str(expired.exception())
+    assert (result.best_arm, result.set_aside, result.agents_lost) == ("a", {}, 1)
+
+
+@pytest.mark.parametrize("options", [{"horizon": 1500}, {"budget": 3000}])
+def test_a_run_of_broken_arms_costs_no_agent(options):
+    arms = range(200)
+    result = brigand.run(arms=arms, reward_fn=lambda arm: None if arm < 9 else arm / 200, agents=2, seed=1, **options)
+    assert (result.agents_lost, list(result.set_aside)) == (0, list("012345678"))
+
+
+def test_agents_do_not_share_a_random_stream():
+    Path("script.py").write_text(
+        "import random as module, brigand, numpy as np\n"
+        "from random import random\n"
+        "from numpy.random import rand\n"
+        "rng, legacy, own = np.random.default_rng(), np.random.RandomState(1), module.Random()\n"
+        "def draw(arm):\n"
+        "    drawn = random(), module.random(), rand(), rng.random(), legacy.rand(), own.random()\n"
+        "    print(*drawn, file=open('draws', 'a'))\n"
+        "    return 0.5\n"
+        "brigand.run(arms=['a', 'b'], reward_fn=draw, agents=3, algorithm='pooled', horizon=3)\n"
+    )
+    subprocess.run([sys.executable, "script.py"], check=True)
+    assert len(set(Path("draws").read_text().split())) == 6 * 9
+
+
+@pytest.mark.parametrize("modulus", [2, 4, 5, 16, 500])
+def test_indexes_are_unique_and_fair_under_any_modulus(modulus):
+    indexes = np.array([index_of(serial, seed=7) for serial in range(40_000)])
+    assert (len(set(indexes)), indexes.max() < 2**31) == (40_000, True)
+    # As if the arms took turns, with as many arms as residues.
+    counts = np.bincount(indexes[:: min(modulus, 16)] % modulus, minlength=modulus)
+    assert ((counts - counts.mean()) ** 2 / counts.mean()).sum() < modulus + 5 * (2 * modulus) ** 0.5
+
+
+class Size(enum.Enum):
+    SMALL, LARGE = 1, 2
+
+
+@pytest.mark.parametrize(("arms", "best"), [([1, 2.5], "2.5"), (Size, "LARGE")])
+def test_arms_reach_the_function_as_they_were_given(arms, best):
+    wanted = list(arms)[1]
+    result = brigand.run(arms=arms, reward_fn=lambda arm, pull: arm == pull.arm == wanted, budget=40, agents=1)
+    assert (result.best_arm, result.rewards[best]) == (best, result.pulls[best])
+
+
+def test_a_function_that_cannot_be_pickled_runs_in_the_callers_process():
+    client = threading.Lock()
+
+    def score(arm):
+        with client:
+            return arm == "b"
+
+    assert brigand.run(arms=["a", "b"], reward_fn=score, budget=40, agents=2).best_arm == "b"
+
+
+def test_what_a_function_logs_reaches_the_caller_and_each_kind_of_failure_is_shown_once(caplog):
+    def score(arm, pull):
+        logging.getLogger("judge").info("judging %s", arm, extra={"case": pull.case})
+        logging.getLogger("judge").debug("too fine")
+        return 1 / (pull.case - 3) ** 2 if arm == "a" else [1][pull.case == 5]
+
+    caplog.set_level(logging.INFO, "judge")
+    result = brigand.run(arms=["a", "b"], cases=range(8), reward_fn=score, agents=2, budget=100)
+    judged = [record for record in caplog.records if record.name == "judge"]
+    assert (len(judged), {record.getMessage() for record in judged}) == (result.spent, {"judging a", "judging b"})
+    assert {record.case for record in judged} == set(range(8))
+    shown = sorted(message for message in caplog.messages if "reward function failed" in message)
+    assert shown == sorted(result.tracebacks)
+    assert [text.splitlines()[-1].split(":")[0] for text in shown] == ["ZeroDivisionError", "IndexError"]
+    assert "'a', case 3" in shown[0]
+    assert f'"{__file__}", line {score.__code__.co_firstlineno + 3}, in score' in shown[0]

@@ -19,8 +19,7 @@ from brigand.common.rpc.urls import resolve
 
 def test_the_demo_shows_each_stage():
     done = cli("run", "--seed", 1)
-    kept = done.stderr.partition("and kept ")[2].split()
-    assert int(kept[2]) < 40
+    assert "burn-in" in done.stderr
     assert "reallocation" in done.stderr
     assert done.stderr.count("max-sample") >= 5
     assert float(done.stdout.removeprefix("The best arm is arm-24: mean ").split()[0]) == pytest.approx(0.9, abs=0.003)
@@ -108,9 +107,10 @@ def test_run_leaves_no_process_behind(spawn, ending, tmp_path):
 def test_a_run_that_is_cut_short_gives_what_was_paid_for(spawn, ending):
     Path("arms.csv").write_text("arm\na\nb\n")
     Path("stalls.py").write_text(
-        "import time\n"
-        "def score(arm, pull):\n"
-        "    if pull.index == 37:\n"
+        "import itertools, time\n"
+        "calls = itertools.count()\n"
+        "def score(arm):\n"
+        "    if next(calls) == 37:\n"
         "        open('stalled', 'w').close()\n"
         "        time.sleep(600)\n"
         "    return arm == 'b'\n"
@@ -127,11 +127,13 @@ def test_a_run_that_is_cut_short_gives_what_was_paid_for(spawn, ending):
     result = json.loads(launcher.communicate()[0])
     assert (launcher.returncode != 0, result["best_arm"], result["spent"]) == (True, "b", 37)
     assert Path("out/report.html").exists()
+    assert len(Path("out/calls.csv").read_text().splitlines()) == 1 + 37
 
 
 def test_a_run_that_fails_keeps_its_result_on_the_exception():
-    with pytest.raises(brigand.BrigandError, match="every arm") as failure:
-        brigand.run(arms=["a", "b"], reward_fn=lambda arm, pull: 1 if pull.index < 9 else None, agents=1, retries=0)
+    rewards = iter([1] * 9)
+    with pytest.raises(brigand.BrigandError, match="every call has failed for") as failure:
+        brigand.run(arms=["a", "b"], reward_fn=lambda arm: next(rewards), agents=1, retries=0)
     assert sum(failure.value.result.pulls.values()) == 9
 
 

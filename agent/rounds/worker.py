@@ -1,4 +1,4 @@
-"""The gRPC driver of a policy: joins an experiment played in rounds, and stays until it ends."""
+"""The gRPC driver of an agent: joins an experiment, plays its rounds or makes its search's calls, until it ends."""
 
 import logging
 import os
@@ -6,28 +6,34 @@ import secrets
 import socket
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 from brigand.agent.rounds.agent import RoundsAgent
+from brigand.agent.rounds.heartbeat import beating
 from brigand.agent.sources.base import SimulatedSource, Source
 from brigand.agent.sources.function import FunctionSource
-from brigand.agent.sources.reward_function import RewardFunction
+from brigand.agent.sources.recorded import RecordedResults
+from brigand.agent.sources.reward_function import Caller, FunctionCaller, RewardFunction
 from brigand.common import plugins
-from brigand.common.algorithms.registry import allow_rule
+from brigand.common.algorithms.registry import allow_algorithm, allow_rule
 from brigand.common.errors import BrigandError, ExperimentError, NotFoundError, StaleError, UnavailableError
 from brigand.common.rpc import methods
 from brigand.common.rpc.connection import Connection, persistently
+from brigand.common.rpc.methods import Method, Reply, Request
+from brigand.common.rpc.search_methods import LEASE
 from brigand.common.rpc.urls import ServerUrl
-from brigand.proto.experiment_pb2 import Definition
 from brigand.proto.rounds_pb2 import Directive, JoinRequest, Report, Seat, Welcome
 
 log = logging.getLogger(__name__)
 
 STAND_BY_PAUSE_S = 1.0
 ATTEND_PAUSE_S = 0.3
+# How long an agent that is interrupted tries to have its last calls stored.
+LEAVE_S = 2.0
 
 
 @dataclass(frozen=True)
@@ -41,36 +47,51 @@ class Worker:
     concurrency: int = 1
     # Added to each direction of each exchange.
     delay_ms: float = 0.0
-    # The elimination rule, as module:Class, if the experiment has one of its own.
+    # The elimination rule, or the algorithm, as module:Class, if the experiment has one of its own.
     rule: str | None = None
+    algorithm: str | None = None
+    # What the reward function gets in place of each arm's name, and of the server's cases.
+    arms: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    cases: Sequence[Any] | None = field(default=None, repr=False)
+    # No proxy stands between it and the server, so pings show that it lives.
+    direct: bool = False
 
-    def run(self) -> None:
-        """Waits for the server and the experiment if need be, and outlasts their outages."""
+    def run(self, dismissed: threading.Event | None = None) -> None:
+        """Waits for the server and the experiment if need be, and outlasts their outages unless `dismissed` is set."""
         # Faults in the user's code show before a seat is taken.
-        make_source = self._source_maker()
+        function = self.function()
         if self.rule:
             allow_rule(self.rule)
-        connection, member = Connection(self.server), 0
-        try:
-            while True:
-                welcome = self._join(connection, member)
+        allow_algorithm(self.algorithm)
+        member = 0
+        while True:
+            with closing(_Link(self.server, dismissed)) as link:
+                welcome = self._join(link, member)
                 member = welcome.member
-                if welcome.admission == Welcome.ENDED:
-                    log.info("%s is over", self.experiment)
-                    return None
                 try:
-                    return self._play(connection, welcome, make_source(welcome.definition, welcome.rank))
+                    failure = "" if welcome.admission == Welcome.ENDED else self._take_seat(link, welcome, function)
                 except StaleError as error:
                     log.warning("%s", error)
-        finally:
-            connection.close()
+                    continue
+            if failure:
+                raise ExperimentError(failure)
+            log.info("%s is over", self.experiment)
+            return
 
-    def _join(self, connection: Connection, former: int) -> Welcome:
+    def function(self) -> RewardFunction | None:
+        if self.reward_fn is None:
+            return None
+        function = RewardFunction(plugins.load(self.reward_fn) if isinstance(self.reward_fn, str) else self.reward_fn)
+        if self.cases is not None:
+            function.check_sees_cases()
+        return function
+
+    def _join(self, link: "_Link", former: int) -> Welcome:
         real = self.reward_fn is not None
         request = JoinRequest(experiment=self.experiment, request=secrets.randbits(63) + 1, replaces=former, real=real)
         request.label = f"{socket.gethostname()}:{os.getpid()}"
         request.concurrency = self.concurrency if real else 1
-        join = partial(persistently, partial(connection.call, methods.JOIN, request))
+        join = partial(persistently, partial(link.call, methods.JOIN, request))
         welcome = join(despite=(UnavailableError, NotFoundError))
         if welcome.admission == Welcome.STAND_BY:
             log.info("%s has all its agents; standing by to replace one", self.experiment)
@@ -79,47 +100,75 @@ class Worker:
             welcome = join()
         return welcome
 
-    def _source_maker(self) -> Callable[[Definition, int], Source]:
-        if self.reward_fn is None:
-            return SimulatedSource
-        function = plugins.load(self.reward_fn) if isinstance(self.reward_fn, str) else self.reward_fn
-        return partial(FunctionSource, RewardFunction(function), self.concurrency)
-
-    def _play(self, connection: Connection, welcome: Welcome, source: Source) -> None:
+    def _take_seat(self, link: "_Link", welcome: Welcome, function: RewardFunction | None) -> str:
+        """Returns the cause, if the experiment failed."""
         log.info("joined %s as agent %d", self.experiment, welcome.rank)
-        seat = Seat(experiment=welcome.definition.uid, member=welcome.member)
-        threading.Thread(target=_attend, args=(connection, seat, source), name="brigand-attend", daemon=True).start()
-        try:
-            policy = RoundsAgent(welcome, source)
-            directive, latency_ms = persistently(partial(self._exchange, connection, policy.open()))
-            while directive.task != Directive.DONE:
-                report = policy.follow(directive)
-                report.latency_ms = latency_ms
-                directive, latency_ms = persistently(partial(self._exchange, connection, report))
-        finally:
-            source.stop()
-        if directive.failure:
-            raise ExperimentError(directive.failure)
-        log.info("%s is over", self.experiment)
+        definition, seat = welcome.definition, Seat(experiment=welcome.definition.uid, member=welcome.member)
+        searches = bool(definition.settings.budget or definition.settings.stop_at)
+        caller: Caller | None = FunctionCaller(function, definition, self.arms, self.cases) if function else None
+        if searches and definition.cases.names:
+            caller = caller or RecordedResults(definition)
+        with ExitStack() as stack:
+            if not self.direct:
+                stack.enter_context(beating(self.server, seat, may_hold_gil=function is not None))
+            # In rounds, the delay is that of the algorithm's own messages.
+            lease = partial(link.exchange, LEASE, delay_ms=self.delay_ms if searches else 0)
+            calls = FunctionSource(caller, self.concurrency, welcome, lease) if caller else None
+            source = calls or SimulatedSource(definition, welcome.rank)
+            stack.callback(partial(calls.leave, LEAVE_S) if calls else source.stop)
+            threading.Thread(target=_attend, args=(link, seat, source), name="brigand-attend", daemon=True).start()
+            if calls and searches:
+                calls.wait()
+                return calls.failure
+            return self._play_rounds(link, RoundsAgent(welcome, source))
 
-    def _exchange(self, connection: Connection, report: Report) -> tuple[Directive, float]:
-        sent = time.perf_counter()
-        self._cross_link()
-        directive = connection.call(methods.EXCHANGE, report)
-        self._cross_link()
+    def _play_rounds(self, link: "_Link", agent: RoundsAgent) -> str:
+        directive, latency_ms = self._exchange(link, agent.open())
+        while directive.task != Directive.DONE:
+            report = agent.follow(directive)
+            report.latency_ms = latency_ms
+            directive, latency_ms = self._exchange(link, report)
+        return directive.failure
+
+    def _exchange(self, link: "_Link", report: Report) -> tuple[Directive, float]:
+        directive = link.exchange(methods.EXCHANGE, report, delay_ms=self.delay_ms)
         # A repeated call is answered with the wait of the first, which may be longer than this one took.
-        return directive, max(1000 * (time.perf_counter() - sent) - directive.wait_ms, 0)
-
-    def _cross_link(self) -> None:
-        if self.delay_ms:
-            time.sleep(self.delay_ms / 1000)
+        return directive, max(link.took_ms[methods.EXCHANGE] - directive.wait_ms, 0)
 
 
-def _attend(connection: Connection, seat: Seat, source: Source) -> None:
+class _Link:
+    """A connection that stays closed, so that no thread of an agent outlives its seat."""
+
+    def __init__(self, server: ServerUrl, dismissed: threading.Event | None) -> None:
+        self.connection, self._dismissed, self.closed = Connection(server), dismissed, False
+        # By method, how long the last attempt that worked took.
+        self.took_ms: dict[Method[Any, Any], float] = {}
+
+    def call(self, method: Method[Request, Reply], request: Request, delay_ms: float = 0) -> Reply:
+        if self.closed or (self._dismissed and self._dismissed.is_set()):
+            raise ExperimentError("the agent was dismissed")
+        sent = time.perf_counter()
+        if delay_ms:
+            time.sleep(delay_ms / 1000)
+        reply = self.connection.call(method, request)
+        if delay_ms:
+            time.sleep(delay_ms / 1000)
+        self.took_ms[method] = 1000 * (time.perf_counter() - sent)
+        return reply
+
+    def exchange(self, method: Method[Request, Reply], request: Request, *, delay_ms: float) -> Reply:
+        return persistently(partial(self.call, method, request, delay_ms))
+
+    def close(self) -> None:
+        self.closed = True
+        self.connection.close()
+
+
+def _attend(link: _Link, seat: Seat, source: Source) -> None:
     """Show that this agent lives, and stop its pulls once they are of no use."""
-    while not source.stopped:
+    while not (source.stopped or link.closed):
         try:
-            for notice in connection.stream(methods.ATTEND, seat):
+            for notice in link.connection.stream(methods.ATTEND, seat):
                 if notice.stop:
                     source.stop()
             time.sleep(ATTEND_PAUSE_S)

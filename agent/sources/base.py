@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 
 import numpy as np
 
+from brigand.agent.sources.recorded import RecordedResults
 from brigand.common.stats.evidence import Array, Evidence
 from brigand.common.stats.random_streams import REWARDS, random_stream
 from brigand.common.stats.regret import gaps
@@ -18,7 +19,7 @@ class Source(ABC):
     real: bool
 
     def __init__(self) -> None:
-        # The arms whose retries ran out in the latest batch.
+        # The arms that turned out, in the latest batch, to have been set aside.
         self.given_up: set[int] = set()
         self.stopped = False
 
@@ -48,11 +49,14 @@ class SimulatedSource(Source):
         self._sds = np.array(definition.sds[:]) if definition.settings.reward == "gaussian" else None
         self._rates = self._model.levels(Evidence(np.ones(len(self._means)), self._means, self._means))
         self._gaps = gaps(definition)
+        self._recorded = RecordedResults(definition) if definition.cases.recorded.arms else None
         self.regret = 0.0
 
     def pull(self, arms: Array, counts: Array) -> Evidence:
         pulls = counts.astype(float)
         self.regret += pulls @ self._gaps[arms]
+        if self._recorded:
+            return self._recorded.resample(arms, counts, self._rng)
         if self._sds is not None:
             sds = self._sds[arms]
             total = pulls * self._means[arms] + sds * np.sqrt(pulls) * self._rng.standard_normal(len(arms))

@@ -1,203 +1,207 @@
-"""Rewards from the user's own function, with concurrency, timeouts and retries."""
+"""Real rewards. Each call is leased from the server, which stores its outcome and decides on any retry."""
 
+import logging
 import threading
 import time
-from collections import deque
-from concurrent.futures import Future
-from dataclasses import dataclass, field
-from typing import Any
+from collections import Counter, OrderedDict, defaultdict
+from collections.abc import Callable
 
 import numpy as np
 
 from brigand.agent.sources.base import Source
-from brigand.agent.sources.retries import Attempt, Retries
-from brigand.agent.sources.reward_function import RewardFunction
+from brigand.agent.sources.reward_function import Caller, describe
+from brigand.agent.sources.slots import Call, Slots
 from brigand.common.algorithms.registry import make_algorithm
-from brigand.common.plugins import one_line
 from brigand.common.stats.evidence import Array, Evidence
 from brigand.common.stats.random_streams import REWARDS, random_stream
 from brigand.common.stats.reward_models import reward_model
-from brigand.proto.experiment_pb2 import Definition
-from brigand.proto.rounds_pb2 import Report
+from brigand.proto.rounds_pb2 import Report, Welcome
+from brigand.proto.search_pb2 import LeaseReply, LeaseRequest, Leases
 
-# Agents that replace lost ones count their pulls from far apart.
-INDEXES_PER_LATE_RANK = 2**40
+log = logging.getLogger(__name__)
 
-
-@dataclass(slots=True, eq=False)
-class _Call:
-    slot: int  # The arm's position in the batch.
-    attempt: Attempt
-    index: int
-    deadline: float
-    coroutine: Future[Any] | None = None
-
-
-@dataclass
-class _Batch:
-    arms: list[int]
-    wanted: list[int]
-    # The slots that still want calls, in round-robin order.
-    turns: deque[int]
-    calls_left: float
-    # Those that want calls, but wait for the outcome of one that is running.
-    held: set[int] = field(default_factory=set)
-    slots: list[int] = field(default_factory=list)
-    rewards: list[float] = field(default_factory=list)
+# Quick calls are asked for ahead: twice as many as were just made, up to this many. Any that wait this long go back.
+MOST_AHEAD, LONGEST_WAIT_S = 4_000, 0.5
 
 
 class FunctionSource(Source):
-    """Worker threads make the calls; the thread that asked for the batch watches their deadlines.
+    """One thread talks to the server for as long as the agent has its seat. In a search that is all there is to do.
 
-    Python cannot kill a thread, so a plain call that times out is abandoned, and another worker takes its place.
+    Invariant: each pull of the batch under way is `_wanted`, asked for, leased and in `_owed`, or rewarded and stored.
     """
 
     real = True
 
-    def __init__(self, function: RewardFunction, concurrency: int, definition: Definition, rank: int) -> None:
+    def __init__(
+        self, caller: Caller, concurrency: int, welcome: Welcome, exchange: Callable[[LeaseRequest], LeaseReply]
+    ) -> None:
         super().__init__()
-        self._function = function
-        self._definition, self._settings, self._rank = definition, definition.settings, rank
-        self._model = reward_model(self._settings)
-        self._trials = make_algorithm(definition).trial_per_pull
-        self._rng = random_stream(self._settings.seed, REWARDS, rank)
-        lock = threading.Lock()
-        self._work_arrived, self._batch_ended = threading.Condition(lock), threading.Condition(lock)
-        self._batch = _Batch([], [], deque(), 0)
-        self._running: set[_Call] = set()
-        self._calls = 0
-        self._retries = Retries(self._settings.retries)
-        self._news, self._barren = Report(), False
-        for _ in range(concurrency):
-            self._start_worker()
+        self._caller, self._exchange, self._definition = caller, exchange, welcome.definition
+        settings = self._definition.settings
+        self._model, self._rng = reward_model(settings), random_stream(settings.seed, REWARDS, welcome.rank)
+        self._trials = settings.reward == "bounded" and make_algorithm(self._definition).trial_per_pull
+        self._seat = LeaseRequest(experiment=self._definition.uid, member=welcome.member)
+        self._slots = Slots(self._start, self._model, concurrency, settings.pull_timeout)
+        self._batch_done = threading.Condition(self._slots.lock)
+        # The batch under way: by arm, in round-robin order, how many more calls it wants; serials; and rewards by arm.
+        self._wanted: OrderedDict[int, int] = OrderedDict()
+        self._owed: set[int] = set()
+        self._rewards: defaultdict[int, list[float]] = defaultdict(list)
+        self._in_batch = self._urgent = self._leaving = self._finished = False
+        self._kinds_told: set[str] = set()
+        self._outage, self._fed_at = "", 0.0
+        # The server's last word.
+        self.failure = ""
+        self._error: Exception | None = None
+        self._thread = threading.Thread(target=self._lease_calls, name="brigand-lease", daemon=True)
+        self._thread.start()
+
+    def _start(self, call: Call) -> object:
+        return self._caller.start(call.arm, call.case, call.serial)
 
     def pull(self, arms: Array, counts: Array) -> Evidence:
-        turns, self.given_up = deque(np.flatnonzero(counts).tolist()), set()
-        allowance = counts.sum() if self._settings.budget else np.inf
-        with self._batch_ended:
-            batch = self._batch = _Batch(arms.tolist(), counts.tolist(), turns, allowance)
-            self._work_arrived.notify_all()
-            while not self.stopped and (self._running or self._has_work):
-                self._batch_ended.wait(self._abandon_overdue())
-        if batch.rewards or self._news.failed_calls:
-            self._barren = not batch.rewards
-        rewards, model = np.array(batch.rewards), self._model
-        if self._trials and self._settings.reward == "bounded":
-            rewards = np.where(self._rng.uniform(model.low, model.high, len(rewards)) < rewards, model.high, model.low)
-        return Evidence.of_rewards(np.array(batch.slots, int), rewards, len(arms))
+        with self._batch_done:
+            self.given_up, self._rewards = set(), defaultdict(list)
+            for arm, count in zip(arms.tolist(), counts.tolist(), strict=True):
+                self._want(arm, count)
+            self._in_batch = self._urgent = True
+            self._slots.news.notify()
+            self._batch_done.wait_for(lambda: self._finished or not self._in_batch)
+        places, rewards, model = list[int](), list[float](), self._model
+        for place, (arm, count) in enumerate(zip(arms.tolist(), counts.tolist(), strict=True)):
+            theirs, self._rewards[arm] = self._rewards[arm][:count], self._rewards[arm][count:]
+            places += [place] * len(theirs)
+            rewards += theirs
+        values = np.array(rewards)
+        if self._trials:
+            values = np.where(self._rng.uniform(model.low, model.high, len(values)) < values, model.high, model.low)
+        return Evidence.of_rewards(np.array(places, int), values, len(arms))
 
     def annotate(self, report: Report) -> None:
-        report.MergeFrom(self._news)
-        report.barren = self._barren
-        self._news = Report()
+        """The server knows all that there is to tell."""
 
     def stop(self) -> None:
-        with self._batch_ended:
+        with self._slots.news:
             self.stopped = True
-            for call in list(self._running):
-                self._abandon(call)
-            self._work_arrived.notify_all()
-            self._batch_ended.notify()
+            self._slots.news.notify()
 
-    @property
-    def _has_work(self) -> bool:
-        return bool(self._batch.turns) and self._batch.calls_left > 0
+    def wait(self) -> None:
+        """Until it has stopped, and told the server all. Raises what the server refused it with, if anything."""
+        self._thread.join()
+        if self._error:
+            raise self._error
 
-    def _start_worker(self) -> None:
-        threading.Thread(target=self._work, name="brigand-reward", daemon=True).start()
+    def leave(self, patience_s: float) -> None:
+        """Stop, and give up the seat."""
+        self._leaving = True
+        self.stop()
+        self._thread.join(patience_s)
 
-    def _work(self) -> None:
-        while call := self._next_call():
-            try:
-                outcome: float | str = self._model.checked(self._make(call))
-            except BaseException as error:  # Even SystemExit: it would end this thread, and not the agent.
-                outcome = one_line(error)
-            with self._batch_ended:
-                if call not in self._running:
-                    return
-                self._running.remove(call)
-                self._settle(call, outcome)
+    def _want(self, arm: int, count: int = 1) -> None:
+        if count > 0 and arm not in self.given_up:
+            self._wanted[arm] = self._wanted.get(arm, 0) + count
 
-    def _next_call(self) -> _Call | None:
-        with self._work_arrived:
-            self._work_arrived.wait_for(lambda: self.stopped or self._has_work)
-            if self.stopped:
-                return None
-            batch, agents = self._batch, self._settings.agents
-            slot = batch.turns.popleft()
-            batch.wanted[slot] -= 1
-            batch.calls_left -= 1
-            attempt = self._retries.attempt(batch.arms[slot])
-            if batch.wanted[slot] and self._retries.goes_singly(attempt.arm):
-                batch.held.add(slot)
-            elif batch.wanted[slot]:
-                batch.turns.append(slot)
-            late = self._rank >= agents
-            index = self._rank * INDEXES_PER_LATE_RANK + self._calls if late else self._rank + agents * self._calls
-            self._calls += 1
-            call = _Call(slot, attempt, index, time.monotonic() + attempt.pause + self._settings.pull_timeout)
-            self._running.add(call)
-            return call
+    def _lease_calls(self) -> None:
+        slots, pause, last = self._slots, 0.0, False
+        try:
+            while not last:
+                with slots.news:
+                    self._await_news(pause)
+                    last, ended, slots.ended = self.stopped, slots.ended, []
+                    request = self._request(ended, last=last)
+                reply = self._exchange(request)
+                self._tell_outage(reply.outage)
+                with slots.news:
+                    self._take(ended, request, reply)
+                self.failure, last, pause = reply.failure, last or reply.over, reply.pause_s
+        except Exception as error:
+            self._error = error
+        finally:
+            with slots.news:
+                slots.close()
+                self.stopped = self._finished = True
+                self._batch_done.notify_all()
 
-    def _make(self, call: _Call) -> Any:
-        if call.attempt.pause:
-            time.sleep(call.attempt.pause)
-            if self.stopped:
-                return None
-        outcome = self._function.start(self._definition, call.attempt.arm, call.index)
-        if isinstance(outcome, Future):
-            call.coroutine = outcome
-            return outcome.result()
-        return outcome
+    def _await_news(self, pause: float) -> None:
+        slots, until = self._slots, time.monotonic() + pause
+        while True:
+            overdue_in, left = slots.end_overdue(), until - time.monotonic()
+            if slots.ended or self.stopped or self._urgent or left <= 0:
+                self._urgent = False
+                return
+            slots.news.wait(min(overdue_in, left))
 
-    def _settle(self, call: _Call, outcome: float | str) -> None:
-        """Count a reward, or act on the cause of a failure."""
-        batch = self._batch
-        if isinstance(outcome, str):
-            self._fail(call, outcome)
-        else:
-            batch.slots.append(call.slot)
-            batch.rewards.append(outcome)
-            self._retries.worked(call.attempt)
-            if call.slot in batch.held:
-                batch.held.remove(call.slot)
-                batch.turns.append(call.slot)
-                self._work_arrived.notify_all()
-        if not self._running and not self._has_work:
-            self._batch_ended.notify()
+    def _request(self, ended: list[Call], *, last: bool) -> LeaseRequest:
+        slots, request = self._slots, LeaseRequest(leaving=last and self._leaving)
+        request.MergeFrom(self._seat)
+        request.serials.extend([call.serial for call in ended])
+        request.rewards.extend([call.reward for call in ended])
+        request.seconds.extend([call.seconds for call in ended])
+        failed = [call for call in ended if call.error]
+        for call in failed:
+            self._describe(call, request)
+        returned = slots.close() if last else []
+        if failed or time.monotonic() - self._fed_at > LONGEST_WAIT_S:
+            returned += slots.queued
+            slots.queued.clear()
+        request.returned.extend([call.serial for call in returned])
+        for call in (*failed, *returned):
+            if call.serial in self._owed:
+                self._owed.remove(call.serial)
+                self._want(call.arm)
+        if not last:
+            ahead = 0 if failed else min(2 * sum(call.load < 0.5 for call in ended), MOST_AHEAD)
+            request.room = max(slots.concurrency + ahead - len(slots.running) - len(slots.queued), 0)
+            request.arms.extend(self._next_wanted(request.room))
+        return request
 
-    def _fail(self, call: _Call, cause: str) -> None:
-        batch, slot, arm = self._batch, call.slot, call.attempt.arm
-        self._news.failed_calls += 1
-        self._news.last_failure = cause
-        if arm in self.given_up:
-            return
-        if slot in batch.held:
-            batch.held.remove(slot)
-        elif batch.wanted[slot]:
-            batch.turns.remove(slot)
-        if self._retries.run_out(call.attempt):
+    def _describe(self, call: Call, request: LeaseRequest) -> None:
+        assert call.error
+        failure = request.failures[call.serial]
+        failure.cause, kind, trace = describe(call.error)
+        if kind not in self._kinds_told:
+            self._kinds_told.add(kind)
+            failure.traceback.kind = kind
+            failure.traceback.text = (
+                f"The reward function failed on {self._caller.label(call.arm, call.case)}:\n{trace}"
+            )
+            log.info("%s", failure.traceback.text)
+
+    def _next_wanted(self, room: int) -> list[int]:
+        arms: list[int] = []
+        while self._wanted and len(arms) < room:
+            arm, count = self._wanted.popitem(last=False)
+            arms.append(arm)
+            self._want(arm, count - 1)
+        return arms
+
+    def _take(self, ended: list[Call], request: LeaseRequest, reply: LeaseReply) -> None:
+        slots, leases, unanswered = self._slots, reply.leases, Counter(request.arms[:])
+        for call in ended if self._owed else ():
+            if call.serial in self._owed:
+                self._owed.remove(call.serial)
+                self._rewards[call.arm].append(call.reward)
+        for call in map(Call, leases.serials[:], leases.arms[:], leases.cases[:], leases.kinds[:]):
+            if request.arms and call.kind != Leases.PROBE:
+                unanswered[call.arm] -= 1
+                self._owed.add(call.serial)
+            if call.kind == Leases.REUSE:
+                call.reward = reply.known[call.serial]
+            (slots.ended if call.kind == Leases.REUSE else slots.queued).append(call)
+        if leases.serials:
+            self._seat.next_serial, self._fed_at = max(leases.serials) + 1, time.monotonic()
+        for arm in reply.set_aside:
             self.given_up.add(arm)
-            self._news.given_up[arm] = cause
-            return
-        batch.wanted[slot] += 1
-        if self._retries.goes_singly(arm) and any(other.slot == slot for other in self._running):
-            batch.held.add(slot)
-        else:
-            batch.turns.insert(len(batch.turns) if self._retries.goes_last(arm) else 0, slot)
-            self._work_arrived.notify()
+            self._wanted.pop(arm, None)
+        for arm, count in unanswered.items():
+            self._want(arm, count)
+        self._urgent |= bool(reply.set_aside)
+        slots.stored()
+        if self._in_batch and not (self._wanted or self._owed):
+            self._in_batch = False
+            self._batch_done.notify()
 
-    def _abandon_overdue(self) -> float:
-        """Returns the time until another call could be overdue."""
-        now, timeout = time.monotonic(), self._settings.pull_timeout
-        overdue = [call for call in self._running if call.deadline <= now]
-        for call in overdue:
-            self._abandon(call)
-            self._settle(call, f"timed out after {timeout:g} s; raise --pull-timeout if that is too soon")
-            self._start_worker()
-        return 0 if overdue else min((call.deadline - now for call in self._running), default=timeout)
-
-    def _abandon(self, call: _Call) -> None:
-        self._running.remove(call)
-        if call.coroutine:
-            call.coroutine.cancel()
+    def _tell_outage(self, outage: str) -> None:
+        if bool(outage) != bool(self._outage):
+            log.info("%s", f"every call fails, so the fleet is paused: {outage}" if outage else "calls work again")
+        self._outage = outage

@@ -5,32 +5,54 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
+
 from brigand.common import limits
 from brigand.common.errors import InputError
+from brigand.common.spec.cases import check_cases, packed_cases, recorded_cases, recorded_sds
 from brigand.common.spec.options import ExperimentOptions, Spec
 from brigand.common.spec.settings import complete_settings, options_in
 from brigand.common.spec.tables.arms import ArmsTable
+from brigand.common.spec.tables.cases import read_cases
+from brigand.common.spec.tables.text import normalize_name
 from brigand.common.spec.validation import validated
+from brigand.common.stats.evidence import Evidence
+from brigand.common.stats.packing import checked_pulls, pack_counts
 from brigand.common.stats.reward_models import reward_model
 from brigand.proto.experiment_pb2 import Column, Definition
 from brigand.proto.families_pb2 import Hyperparameters
 
 
 def define(name: str, spec: Spec, table: ArmsTable) -> Definition:
-    real = table.means is None or spec.reward_fn is not None or spec.live
-    settings = complete_settings(spec, real=real, has_sds=table.sds is not None)
+    real = table.means is None or spec.reward_fn is not None or spec.cases is not None or spec.live
+    cases = None if spec.cases is None else packed_cases(read_cases(spec.cases))
+    if table.recorded and not real:
+        cases = recorded_cases(table.recorded)
+    pairs = len(table.names) * len(cases.names) if cases else 0
+    settings = complete_settings(spec, real=real, has_sds=table.sds is not None, pairs=pairs)
+    if settings.HasField("control"):
+        control = normalize_name(settings.control)
+        settings.control = next((arm for arm in table.names if normalize_name(arm) == control), settings.control)
     definition = Definition(
         name=name,
         settings=settings,
         arms=table.names,
         columns=[Column(name=column, cells=cells) for column, cells in table.columns.items()],
         request=secrets.randbits(64),
+        cases=cases,
     )
+    low, high = settings.reward_range or (0, 1)
+    if spec.live and table.trials:
+        trials, successes = np.array(table.trials, float), np.array(table.successes, float)
+        m2 = (high - low) ** 2 * successes * (1 - successes / np.maximum(trials, 1))
+        history = Evidence(trials, low * trials + (high - low) * successes, m2)
+        definition.history.CopyFrom(pack_counts(np.arange(len(trials)), history))
     if not real:
-        low, high = settings.reward_range or (0, 1)
         # Successes over trials is a share of the range, whereas a mean is in the rewards' own units.
         definition.means.extend(low + (high - low) * mean if table.trials else mean for mean in table.means or [])
         definition.sds.extend(table.sds or [])
+        if table.recorded and settings.reward == "gaussian":
+            definition.sds[:] = recorded_sds(table.recorded, definition.means[:])
     try:
         check(definition)
     except InputError as error:
@@ -46,7 +68,7 @@ def check_name(name: str) -> None:
 def check_arms(arms: Sequence[str]) -> None:
     if not 0 < len(arms) <= limits.MAX_ARMS:
         raise InputError(f"an experiment needs 1 to {limits.MAX_ARMS:,} arms, not {len(arms):,}")
-    for arm, count in Counter(arms).items():
+    for arm, count in Counter(map(normalize_name, arms)).items():
         if not 0 < len(arm) <= limits.MAX_ARM_NAME_CHARS:
             raise InputError(f"an arm's name must have 1 to {limits.MAX_ARM_NAME_CHARS:,} characters: {arm!r:.80}")
         if count > 1:
@@ -85,7 +107,13 @@ def check(definition: Definition) -> None:
     if settings.family:
         check_name(settings.family)
         check_hyperparameters(settings.hyperparameters, settings.reward, len(arms))
+    if settings.top > len(arms):
+        raise InputError(f"top is {settings.top}, but there are only {len(arms):,} arms")
+    if settings.HasField("control") and settings.control not in arms:
+        raise InputError(f"control must be one of the arms, not {settings.control!r:.80}")
     model = reward_model(settings)
+    check_cases(definition, model)
+    checked_pulls(definition.history, len(arms), model)
     for arm, mean in zip(arms, definition.means, strict=False):
         if not model.low <= mean <= model.high:
             raise InputError(
@@ -105,6 +133,7 @@ def accepted(sent: Definition) -> Definition:
     definition.CopyFrom(sent)
     definition.ClearField("prior")
     options = validated(ExperimentOptions, options_in(sent.settings))
-    definition.settings.CopyFrom(complete_settings(options, real=not sent.means, has_sds=bool(sent.sds)))
+    pairs = len(sent.arms) * len(sent.cases.names)
+    definition.settings.CopyFrom(complete_settings(options, real=not sent.means, has_sds=bool(sent.sds), pairs=pairs))
     check(definition)
     return definition

@@ -28,20 +28,24 @@ def given_settings(options: ExperimentOptions) -> Settings:
     return Settings(**plain, hyperparameters=hyperparameters_of(options) if options.family else None)
 
 
-def complete_settings(options: ExperimentOptions, *, real: bool, has_sds: bool = False) -> Settings:
-    """With every default filled in."""
+def complete_settings(options: ExperimentOptions, *, real: bool, has_sds: bool = False, pairs: int = 0) -> Settings:
+    """With every default filled in. `pairs` is the number of arms times that of cases, if it has cases."""
+    # Cases are searched, though recorded ones can also be played by an algorithm that is named.
+    on_cases = pairs and (options.searches or not (options.algorithm or options.rule or options.rounds))
+    until_sure = options.tolerance is not None or ((on_cases or options.top) and not options.budget)
     gaussian = options.reward == "gaussian" or (has_sds and not options.reward and not options.reward_range)
     defaults: dict[str, Any] = {
-        "algorithm": "pooled" if options.searches or options.live or options.rounds else "elimination",
+        "algorithm": "pooled" if options.searches or on_cases or options.live or options.rounds else "elimination",
         "reward": "gaussian" if gaussian else "bounded",
         "reward_range": None if gaussian else (0, 1),
         "goal": "maximize",
         "seed": secrets.randbelow(10**9),
-        "stop_at": None if options.tolerance is None else 0.95,
+        "stop_at": 0.95 if until_sure else None,
     }
     if not options.live:
         defaults["agents"] = declared.DEFAULT_AGENTS
-        defaults["horizon"] = options.budget or (declared.DEFAULT_REAL_HORIZON if real else declared.DEFAULT_HORIZON)
+        usual = declared.DEFAULT_REAL_HORIZON if real else declared.DEFAULT_HORIZON
+        defaults["horizon"] = options.budget or (pairs if on_cases else usual)
     return given_settings(validated(ExperimentOptions, defaults | as_dict(options)))
 
 

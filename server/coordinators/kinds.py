@@ -2,9 +2,15 @@
 
 from brigand.proto.experiment_pb2 import Definition
 from brigand.server.coordinators.base import Coordinator, Records
+from brigand.server.coordinators.calls.coordinator import CallsCoordinator
+from brigand.server.coordinators.calls.search import SearchCoordinator
 from brigand.server.coordinators.live import LiveCoordinator
-from brigand.server.coordinators.rounds import RoundsCoordinator
+
+
+def rounds_coordinator(definition: Definition, records: Records, now: float) -> CallsCoordinator:
+    searches = definition.settings.budget or definition.settings.stop_at
+    return (SearchCoordinator if searches else CallsCoordinator)(definition, records, now)
 
 
 def coordinator_for(definition: Definition, records: Records, now: float) -> Coordinator:
-    return (LiveCoordinator if definition.settings.live else RoundsCoordinator)(definition, records, now)
+    return (LiveCoordinator if definition.settings.live else rounds_coordinator)(definition, records, now)

@@ -2,12 +2,15 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from itertools import takewhile
 
 from brigand.proto.rounds_pb2 import JoinRequest
 from brigand.proto.stored_pb2 import Member, Run
 
 # Only the latest are kept, so that agents that restart all day do not grow the store.
 LOST_MEMBERS_KEPT = 100
+# A member that sends heartbeats is absent after this long without one: as long as a ping takes to fail.
+HEARTBEAT_TIMEOUT_S = 8
 # Its multiples spread evenly over 64 bits.
 GOLDEN_RATIO = 0x9E3779B97F4A7C15
 
@@ -20,6 +23,8 @@ class Roster:
         self._index()
         self._streams: Counter[int] = Counter()
         self._absent_since = dict.fromkeys(self._members, now)
+        # The last heartbeat of each member that sends them, oldest first.
+        self._beats: dict[int, float] = {}
 
     def __len__(self) -> int:
         return len(self._members)
@@ -69,11 +74,28 @@ class Roster:
 
     def arrive(self, member_id: int, now: float) -> None:
         if member_id in self._members:
-            if not self.anyone_present:
-                # It may be the server that was cut off, so the others get a whole lease to follow.
-                self._absent_since = dict.fromkeys(self._members, now)
             self._streams[member_id] += 1
-            self._absent_since.pop(member_id, None)
+            self._mark_present(member_id, now)
+
+    def _mark_present(self, member_id: int, now: float) -> None:
+        if not self.anyone_present:
+            # It may be the server that was cut off, so the others get a whole lease to follow.
+            self._absent_since = dict.fromkeys(self._members, now)
+        self._absent_since.pop(member_id, None)
+
+    def beat(self, member_id: int, now: float) -> None:
+        if member_id in self._members:
+            self._beats.pop(member_id, None)
+            self._beats[member_id] = now
+            if member_id in self._streams:
+                self._mark_present(member_id, now)
+
+    def miss_beats(self, now: float) -> None:
+        """A proxy keeps a frozen member's stream open, so its silence counts as a departure."""
+        for member_id in list(takewhile(lambda each: now - self._beats[each] > HEARTBEAT_TIMEOUT_S, self._beats)):
+            del self._beats[member_id]
+            if member_id in self._members:
+                self._absent_since.setdefault(member_id, now)
 
     def depart(self, member_id: int, now: float) -> None:
         self._streams[member_id] -= 1

@@ -9,6 +9,7 @@ from brigand.common.rpc.methods import Handlers
 from brigand.proto.rounds_pb2 import Directive, JoinRequest, Notice, Report, Seat, Welcome
 from brigand.server.coordinators.report_checks import submit_checked
 from brigand.server.coordinators.rounds import RoundsCoordinator
+from brigand.server.rpc.search_service import SearchService
 from brigand.server.storage.committer import GroupCommitter
 
 
@@ -17,10 +18,11 @@ class RoundsService:
         self._committer, self._experiments = committer, committer.experiments
 
     def handlers(self) -> Handlers:
-        return {methods.JOIN: self.join, methods.ATTEND: self.attend, methods.EXCHANGE: self.exchange}
+        own: Handlers = {methods.JOIN: self.join, methods.ATTEND: self.attend, methods.EXCHANGE: self.exchange}
+        return own | SearchService(self._committer).handlers()
 
     async def _coordinator(self, experiment: int | str) -> RoundsCoordinator:
-        return (await self._experiments.get(experiment)).as_kind(RoundsCoordinator)  # type: ignore[type-abstract]
+        return (await self._experiments.get(experiment)).as_kind(RoundsCoordinator)
 
     async def join(self, request: JoinRequest) -> Welcome:
         coordinator = await self._coordinator(request.experiment)

@@ -105,6 +105,18 @@ class ExperimentCache:
         self._deletions.append(Change(uid, None, family=family, final_evidence=evidence))
         self._count -= 1
 
+    def replace(self, old: Coordinator, definition: Definition, records: dict[str, bytes]) -> Coordinator:
+        """In one commit, its records go and these take their place. The uid and the name stay."""
+        self._release(old)
+        self._touched.pop(definition.uid, None)
+        self._deletions.append(Change(definition.uid, None))
+        new = self._hold(coordinator_for(definition, records, time.time()))
+        new.changed |= records.keys()
+        self._used_at[definition.uid] = time.time()
+        # Or a commit could hold the deletion alone.
+        self.touch(new)
+        return new
+
     def _release(self, coordinator: Coordinator) -> None:
         definition = coordinator.definition
         del self._loaded[definition.uid], self._uids[definition.name], self._used_at[definition.uid]

@@ -119,6 +119,11 @@ class Store:
         query = f"SELECT key, value FROM records JOIN experiments ON experiment = id WHERE {column} = ?"
         return dict(self._database.execute(query, (value,)))
 
+    def all_records(self, key: str) -> list[bytes]:
+        """Each experiment's record of this key."""
+        query = "SELECT value FROM experiments CROSS JOIN records ON experiment = id WHERE key = ?"
+        return [value for (value,) in self._database.execute(query, (key,))]
+
     def listing(self, after: str, limit: int) -> Listing:
         query = "SELECT name, algorithm, state, arms, pulls FROM experiments WHERE name > ? ORDER BY name LIMIT ?"
         listing = Listing()
