@@ -139,7 +139,8 @@ def report(
 
     write = reporter(out)
     with brigand.Client(server) as client:
-        write(client.status(name, details=True))
+        result, calls = client.status(name, details=True), client.calls(name)
+    write(brigand.Result(result, call_table=calls) if calls else result)
 
 
 @app.command()

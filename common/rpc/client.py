@@ -11,6 +11,7 @@ from brigand.common.results import Result
 from brigand.common.rpc import methods
 from brigand.common.rpc.connection import Connection, persistently
 from brigand.common.rpc.families_client import Families
+from brigand.common.rpc.search_methods import resume, stored_calls
 from brigand.common.rpc.urls import ServerUrl, server_or_default
 from brigand.proto import control_pb2 as control
 from brigand.proto.experiment_pb2 import Definition
@@ -41,7 +42,11 @@ class Client:
         table, *more = tables_of(chosen)
         if more:
             raise InputError(f"{chosen.arms} has {len(more) + 1} tasks; create one experiment for each, or use `run`")
-        self.submit(define(name, chosen, table))
+        definition = define(name, chosen, table)
+        if chosen.cases is not None and not definition.cases.rows:
+            raise InputError("cases for a server must be what JSON can hold, within 64 MiB; or use `run`")
+        if not (chosen.resume and resume(self.connection, definition, for_s=CREATE_PATIENCE_S)):
+            self.submit(definition)
 
     def submit(self, definition: Definition) -> None:
         persistently(partial(self.connection.call, methods.CREATE, definition), for_s=CREATE_PATIENCE_S)
@@ -51,14 +56,23 @@ class Client:
         request = control.StatusRequest(experiment=name, details=details)
         return Result(json.loads(self.connection.call(methods.STATUS, request).text))
 
+    def calls(self, name: str) -> dict[str, list[Any]]:
+        """Its real calls, as the columns of calls.csv. Empty if it has made none."""
+        return stored_calls(self.connection, name)
+
     def wait(self, name: str, watcher: Watcher | None = None, *, details: bool = False) -> Result:
         """The result, once the experiment is over. Waits for the server and the experiment to come, too."""
-        request = control.WatchRequest(experiment=name)
+        request, told = control.WatchRequest(experiment=name), list[str]()
         despite: tuple[type[UnavailableError | NotFoundError], ...] = (UnavailableError, NotFoundError)
         while True:
             reply = persistently(partial(self.connection.call, methods.WATCH, request), despite=despite)
             news, despite = Result(json.loads(reply.text)), (UnavailableError,)
             request.after_round += len(news.rounds)
+            # The server repeats its latest notices each time.
+            news["notices"], told = (
+                [each for each in news.get("notices", ()) if each not in told],
+                news.get("notices", ()),
+            )
             if watcher:
                 watcher(news)
             if news.over:

@@ -149,7 +149,7 @@ class ExperimentOptions(FamilyOptions):
     tolerance: float | None = option(_EXPERIMENTS, "X", "For --stop-at: a winner this near the best will do.", ge=0)
     top: int | None = option(_EXPERIMENTS, "K", "Search for the best K arms.", ge=1, le=limits.MAX_ARMS)
 
-    retries: int = option(_FLEETS, "N", "Retries of a failed call before its arm is set aside.", 8, ge=0, le=1000)
+    retries: int = option(_FLEETS, "N", "Retries of a failed call, outside an outage.", 8, ge=0, le=1000)
     pull_timeout: float = option(_FLEETS, "SECONDS", "How long one call may take.", 900, **_SECONDS)
     lease: float = option(_FLEETS, "SECONDS", "How long a silent agent keeps its work.", 10, **_SECONDS)
     patience: float = option(_FLEETS, "SECONDS", "How long to wait for another expected agent.", 120, **_SECONDS)
