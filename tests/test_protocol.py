@@ -1,6 +1,5 @@
 """The protocol's state machines, played by the simulator."""
 
-import itertools
 import math
 from contextlib import closing
 
@@ -94,19 +93,6 @@ def test_a_fitted_prior_does_not_bury_an_outlier():
     means = np.r_[0.35, np.random.default_rng(0).normal(0.2, 0.01, 499)]
     options = {"algorithm": "pooled", "agents": 1, "horizon": 200_000, "rounds": 40}
     assert sum(play(definition(means, seed=seed, **options)).leader() == 0 for seed in range(30)) >= 29
-
-
-def test_an_arm_that_was_beaten_by_luck_comes_back():
-    made = itertools.count()
-
-    def draw(arms, rank, rng):
-        """The second arm is as good as it looks. The others look far better at first, and fall to below it."""
-        times = np.array([next(made) for _ in arms])
-        return np.where(arms == 1, 0.6, 0.5 + 0.45 / (1 + times / 3000))
-
-    coordinator = played(definition([0.5] * 3, agents=4, horizon=50_000), draw)
-    assert min(record.arms_left for record in coordinator.history if record.clock < 500) == 2
-    assert coordinator.eliminated().tolist() == [True, False, True]
 
 
 @pytest.mark.parametrize("algorithm", ["elimination", "paper", "pooled", "dpe2"])

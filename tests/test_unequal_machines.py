@@ -45,6 +45,16 @@ def test_agents_on_unequal_machines_still_judge_their_own_arms():
     assert kinds.count("max-sample") > 2 * kinds.count("rebalance")
 
 
+@pytest.mark.parametrize("sd", [0, 0.01, 0.3])
+def test_quiet_arms_that_seem_beaten_on_a_slow_machine_come_back(sd):
+    def draw(arms, rank, rng):
+        return rng.normal(LATENCIES[arms], sd) * (1.2 if rank >= 2 else 1)
+
+    options = {"agents": 4, "goal": "minimize", "horizon": 1000}
+    runs = [played(definition([0] * 24, [1] * 24, seed=seed, **options), draw) for seed in range(15)]
+    assert [np.flatnonzero(~each.eliminated()).tolist() for each in runs] == [[0]] * 15
+
+
 def compared(*cells):
     """Each cell is a rank, an arm, its pulls and their mean. Every reward has variance 1."""
     ranks, arms, pulls, means = np.array(cells).T

@@ -143,6 +143,7 @@ class LikelihoodRatioElimination(EliminationProtocol):
     def _unite_survivors(self, fleet: Fleet, reports: Reports) -> None:
         fleet.record.held.extend(report.held for report in reports.values())
         self._judge(fleet)
+        self.holders[:] = SHARED  # Until a leader has run on every machine, an arm cannot be told from its machine.
 
     def _send_theta(self, fleet: Fleet, sampled: Reports) -> None:
         whole, led = self._whole(fleet), np.array([fleet.leader or 0])
