@@ -1,6 +1,7 @@
 """Tables that were not written for brigand: other headers, a row for each visitor or day, other formats."""
 
 import csv
+import enum
 import json
 import re
 import shlex
@@ -240,6 +241,15 @@ def test_frames_and_names_as_options():
     assert cli_json("run", "--arms", "a, b c,d", "--reward-fn", "rewards:score", "--budget", 30)[0].best_arm == "b c"
     assert "cannot be read" in cli("run", "--arms", "May, June.csv", status=2).stderr
     assert "give the table" in cli("run", "--columns", "arm=Name", status=2).stderr
+
+
+def test_numbers_and_enum_members_name_arms(server):
+    sizes = enum.Enum("Size", "SMALL LARGE")
+    assert brigand.simulate(arms={1: 0.1, sizes.LARGE: 0.9}, horizon=200, runs=1).best_found == 1
+    server.admin.create("sizes", algorithm="pooled", arms=sizes)
+    assert list(server.admin.status("sizes").pulls) == ["SMALL", "LARGE"]
+    with pytest.raises(InputError, match="the same name"):
+        brigand.simulate(arms={1: 0.1, "1": 0.9})
 
 
 def test_json_lines_reach_the_reward_function():

@@ -4,14 +4,16 @@ import difflib
 import os
 import re
 import tomllib
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
+from enum import EnumType
 from functools import cache
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from pydantic import TypeAdapter, ValidationError
 
 from brigand.common.errors import InputError
+from brigand.common.spec.arm_names import name_of
 from brigand.common.spec.options import FamilyOptions, Spec, SpecFile, TableInMemory, comma_separated
 from brigand.common.spec.tables.sources import SUFFIXES, is_table
 from brigand.common.spec.tables.text import normalize_name, read_text
@@ -41,6 +43,13 @@ def _arms(value: Any, folder: Path = Path()) -> Any:
     """Text is a table's path or, if it has commas and cannot be one, a list of names."""
     if is_table(value):
         return TableInMemory(value)
+    if isinstance(value, list | tuple | range | EnumType):
+        return list(map(name_of, cast(Iterable[object], value)))
+    if isinstance(value, Mapping):
+        means = {name_of(arm): mean for arm, mean in value.items()}
+        if len(means) < len(value):
+            raise InputError("two of the arms have the same name; give each a name of its own")
+        return means
     if not isinstance(value, str):
         return value
     # Unlike Path's method, this one does not raise for a long list.
