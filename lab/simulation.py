@@ -37,6 +37,8 @@ def simulate(spec: SpecFile = None, *, progress: Progress | None = None, **optio
     `spec` is a spec file's path, and keywords override it. The result depends only on the options and the seed.
     """
     specs, listed = sweep.combinations(spec, options, simulated=True)
+    if specs[0].cases is not None or specs[0].resume:
+        raise InputError("cases and resume are for `run`; to replay results, give a table of arm,case,reward as --arms")
     tables = [drawn_tasks.template_table(specs[0])] if specs[0].tasks else tables_of(specs[0])
     if specs[0].reward_fn or tables[0].means is None:
         raise InputError("simulate needs true means: an arms table with mean, or successes and trials; else use `run`")

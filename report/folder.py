@@ -15,7 +15,7 @@ FIGURES = "figures"
 # A file of the user's by one of these names stops a report before the work. Any other file steps aside, to NAME-2.
 _TABLES = ("summary", "arms", "rounds", "agents", "holdings", "tasks", "runs", "curves")
 _FIXED_NAMES = (PAGE, *(f"{table}.{kind}" for table in _TABLES for kind in ("csv", "json")))
-_NAME = re.compile(rf"({FIGURES}/)?[a-z0-9-]+\.(csv|json|svg|html)")
+_NAME = re.compile(rf"({FIGURES}/)?[a-z0-9_-]+\.(csv|json|svg|html)")
 # Calls were paid for, so a report that has none leaves those of an earlier one.
 _CALLS = "calls.csv"
 _DIGESTS = ".report-digests"

@@ -1,11 +1,11 @@
 """What is shown of an experiment played in rounds."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from brigand.common.results import ELIMINATION_ROUNDS
 from brigand.report.charts import Chart, chart, series
-from brigand.report.view import Section, View
+from brigand.report.view import Row, Rows, Section, View
 from brigand.report.wording import counted
 
 
@@ -24,6 +24,22 @@ class RoundsView(View):
             self._by_round("Waiting for slower agents", "ms", wait_ms_p50="p50", wait_ms_p99="p99"),
         ]
         yield Section("Communication", self._slowest(), charts)
+
+    def arm_columns(self) -> dict[str, Callable[[str], str]]:
+        failures = self.result.get("failures", {})
+
+        def failed(arm: str) -> str:
+            count = failures.get(arm, 0)
+            return f"{count:,} ({count / (count + self.arm_pulls(arm)):.0%})" if count else ""
+
+        return {"failed calls": failed} if failures else {}
+
+    def arm_row(self, arm: str) -> Row:
+        real = "failures" in self.result
+        return super().arm_row(arm) | ({"failed_calls": self.result.failures.get(arm, 0)} if real else {})
+
+    def tables(self) -> dict[str, Rows]:
+        return super().tables() | ({"calls": self.result.call_table} if "call_table" in self.result else {})
 
     def _elimination_charts(self) -> Iterator[Chart | None]:
         rounds = [row for row in self.result.round_table if row["kind"] in ELIMINATION_ROUNDS]

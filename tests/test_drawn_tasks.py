@@ -94,6 +94,7 @@ def test_none_on_a_table_of_tasks_is_no_family():
         (brigand.simulate, GAUSSIAN | {"tasks": 3, "arms": {"a": 0.1}}, "by name alone"),
         (brigand.simulate, GAUSSIAN | {"tasks": 3, "reward": "bounded"}, "are for gaussian rewards"),
         (brigand.simulate, BERNOULLI | {"tasks": 3, "arms": list("abc")}, "each of the 3 arms"),
+        (brigand.simulate, {"cases": [1, 2]}, "are for `run`"),
         (brigand.run, {"family": "f", "method": "none"}, "are for `brigand simulate`"),
         (brigand.run, GAUSSIAN | {"tasks": 3}, "are for `brigand simulate`"),
     ],

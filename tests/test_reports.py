@@ -38,6 +38,16 @@ def test_a_run_leaves_a_report_that_agrees_with_it_and_can_repeat_it():
     assert brigand.simulate(save_spec("new/out"), runs=1).pulls == result.pulls
 
 
+def test_the_recipe_names_the_table_and_the_function():
+    Path("ab.csv").write_text("arm\na\nb\n")
+    Path("judge.py").write_text("def score(arm):\n    return float(arm == 'b')\n")
+    cli("run", "--arms", "ab.csv", "--reward-fn", "judge:score", "--agents", 1, "--horizon", 20, "--out", "out")
+    assert cli_json("run", save_spec("out"))[0].best_arm == "b"
+
+    write_report(brigand.run(arms="ab.csv", reward_fn=lambda arm: 0.5, agents=1, horizon=4), "out")
+    assert "# Give the same reward_fn again." in page("out")
+
+
 def test_after_a_lost_agent_the_regret_chart_ends_at_the_headers_figure(server, spawn):
     server.admin.create("e", algorithm="pooled", rounds=40, agents=2, horizon=10**6, lease=0.5, seed=1)
     agents = [spawn("agent", "e", "--server", server.agent_file, "--delay-ms", 25) for _ in range(2)]
@@ -144,7 +154,7 @@ def test_a_figure_steps_aside_for_a_file_of_the_users():
 
 
 def test_calls_outlive_a_report_that_has_none():
-    replace_report("out", [("calls", {".csv": "paid for"}), ("cases", {".csv": "derived"})])
+    replace_report("out", [("calls", {".csv": "paid for"}), ("differing_cases", {".csv": "derived"})])
     replace_report("out", [("summary", {".csv": "of a replay"})])
     assert {path.name for path in Path("out").glob("*.csv")} == {"calls.csv", "summary.csv"}
     replace_report("out", [("calls", {".csv": "more"})])
