@@ -8,7 +8,7 @@ from rich.table import Table
 
 from brigand.common.results import Result
 from brigand.report import wording
-from brigand.report.sweep import Sweep
+from brigand.report.sweeps.summary import Sweep
 from brigand.report.views import view_of
 
 ARMS_SHOWN = 10

@@ -14,7 +14,8 @@ from brigand.common.rpc import methods
 from brigand.common.spec.options import SpecFile
 from brigand.common.spec.tables.from_spec import tables_of
 from brigand.common.stats.evidence import Evidence
-from brigand.lab import aggregation, drawn_tasks, lockstep, sweep
+from brigand.lab import aggregation, sweep
+from brigand.lab.meta_ts import drawn_tasks, lockstep
 from brigand.lab.replay import search_outcome
 from brigand.lab.simulator import outcome_of
 from brigand.lab.sites import site_for

@@ -33,7 +33,7 @@ def prepare_folder(folder: str | os.PathLike[str]) -> dict[str, str]:
     try:
         Path(folder).mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
-        listed = set(Path(folder, _DIGESTS).read_text().split()) if Path(folder, _DIGESTS).exists() else set()
+        listed = set(Path(folder, _DIGESTS).read_text("latin-1").split()) if Path(folder, _DIGESTS).exists() else set()
         names = [name for name in (*_FIXED_NAMES, *filter(_NAME.fullmatch, listed)) if Path(folder, name).exists()]
         found = {name: _digest(Path(folder, name).read_bytes()) for name in names}
     except OSError as error:

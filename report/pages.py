@@ -15,7 +15,7 @@ from brigand.common.results import Result
 from brigand.report import wording
 from brigand.report.axes import LinearAxis
 from brigand.report.charts import Chart
-from brigand.report.sweep import Sweep
+from brigand.report.sweeps.summary import Sweep
 from brigand.report.view import ARMS_SHOWN, Section
 from brigand.report.views import view_of
 

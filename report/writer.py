@@ -11,9 +11,10 @@ from typing import Any
 
 from brigand.common.errors import InputError
 from brigand.common.results import AgentRow, Result, RoundRow
-from brigand.report import pages, sweep_charts, wording
+from brigand.report import pages, wording
 from brigand.report.folder import FIGURES, PAGE, replace_report
-from brigand.report.sweep import Sweep
+from brigand.report.sweeps import figures
+from brigand.report.sweeps.summary import Sweep
 from brigand.report.view import Rows
 from brigand.report.views import view_of
 
@@ -33,7 +34,7 @@ def write_report(results: Result | list[Result], folder: str | os.PathLike[str])
     listed = results if isinstance(results, list) else [results]
     if listed and all("run_table" in result for result in listed):
         sweep = Sweep(listed)
-        sections = list(sweep_charts.sections(sweep))
+        sections = list(figures.sections(sweep))
         page, tables = pages.sweep_page(sweep, sections), sweep.tables()
     elif len(listed) == 1 and listed[0].keys() & {"agent_table", "shares"}:
         view = view_of(listed[0])

@@ -70,7 +70,7 @@ def test_awkward_names_stay_text_in_the_page_the_terminal_and_a_spreadsheet(serv
     assert all(name in html.unescape(page("out")) for name in AWKWARD)
     assert [row["arm"] for row in rows("out/arms.csv")] == [*AWKWARD[:2], "'=cmd()", "' @SUM(1)", AWKWARD[4]]
     assert [row["arm"] for row in json.loads(Path("out/arms.json").read_text())] == AWKWARD
-    assert {stat.S_IMODE(path.stat().st_mode) for path in Path("out").iterdir()} == {0o644}
+    assert {stat.S_IMODE(path.stat().st_mode) for path in Path("out").rglob("*.*")} == {0o644}
     printed = cli("status", "<i>live</i>", "--server", server.agent_file).stdout
     assert all(name in printed for name in AWKWARD)
 

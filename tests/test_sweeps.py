@@ -14,7 +14,7 @@ from scipy.stats import binomtest
 
 import brigand
 from brigand import write_report
-from brigand.report.sweep import Sweep
+from brigand.report.sweeps.summary import Sweep
 
 SMALL = {"arms": {"a": 0.2, "b": 0.4, "c": 0.6}, "agents": 2, "horizon": 300, "runs": 2, "seed": 1}
 SVG = "{http://www.w3.org/2000/svg}"

@@ -6,7 +6,7 @@ from itertools import islice
 
 from brigand.common.results import Result
 from brigand.report.charts import Chart, Point, Series, chart
-from brigand.report.sweep import Sweep
+from brigand.report.sweeps.summary import Sweep
 from brigand.report.view import Row, Section
 from brigand.report.wording import is_search
 

@@ -1,4 +1,4 @@
-"""What is shown of a sweep: results of several runs each, told apart by the options in which they differ."""
+"""A sweep's words and tables. Its results, of several runs each, are told apart by the options in which they differ."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence

@@ -14,7 +14,7 @@ from brigand.common.results_builder import build_result
 from brigand.common.stats.evidence import Array, Evidence
 from brigand.common.stats.random_streams import FAMILY, random_stream
 from brigand.lab.aggregation import by_task
-from brigand.lab.drawn_tasks import LOCKSTEP_STREAM, draw, hierarchy_of
+from brigand.lab.meta_ts.drawn_tasks import LOCKSTEP_STREAM, draw, hierarchy_of
 from brigand.proto.experiment_pb2 import Definition
 
 # In a longer task, the plain sampler's growing batches are quicker than single pulls.
