@@ -41,6 +41,15 @@ def by_token(agent, rates, decisions):
         agent.reward(decision.token, luck < rates[decision.arm])
 
 
+def new_among(lists):
+    def loop(agent, rates, decisions):
+        for luck, among in zip(decisions, lists, strict=True):
+            decision = agent.choose(among)
+            agent.reward(decision, luck < rates[decision.arm])
+
+    return loop
+
+
 def eight_threads(agent, rates, decisions):
     threads = [threading.Thread(target=saturated, args=(agent, rates, decisions[part::8])) for part in range(8)]
     for thread in threads:
@@ -53,7 +62,7 @@ def agent_us(url, rates, loop=saturated, count=DECISIONS, **options):
     """The median of three new experiments. Each ends with a flush, so that no work is left out."""
     decisions, times = [random.random() for _ in range(count)], []
     for _ in range(3):
-        with Agent(next(NAMES), rates, url, **options) as agent:
+        with Agent(next(NAMES), rates, url, state=url.parent, **options) as agent:
             times.append(seconds(lambda agent=agent: (loop(agent, rates, decisions), agent.flush())))
             assert not agent.status().refused
     return 1e6 * float(np.median(times)) / count
@@ -89,21 +98,29 @@ def variations(url, redis):
             agent_us(url, rates, repeated_among),
             agent_us(url, rates, eight_threads),
         ]
-        token, rival = agent_us(url, rates, by_token, DECISIONS // 10), peer_us(peers.RedisEachTime(arms, redis), rates)
-        yield arms, *(f"{other / plain:.2f}×" for other in others), token, f"{token / rival:.3f}×"
+        lists = [random.sample(list(rates), min(arms - 2, 10)) for _ in range(10_000)]
+        unseen = agent_us(url, rates, new_among(lists), len(lists))
+        token, rival = agent_us(url, rates, by_token, DECISIONS // 4), peer_us(peers.NumpyLoop(arms), rates)
+        yield arms, *(f"{other / plain:.2f}×" for other in others), unseen, token, f"{token / rival:.2f}×"
 
 
 def tail(url, redis):
-    rates, times = fresh_arms(10_000), []
-    with Agent(next(NAMES), rates, url) as agent:
-        for _ in range(DECISIONS):
-            started = time.perf_counter()
-            decision = agent.choose()
-            times.append(time.perf_counter() - started)
-            agent.reward(decision, random.random() < rates[decision.arm])
+    """In a loop that leaves the sync thread no time, and at a pace that does."""
     round_trip = 1e6 * float(np.median([seconds(redis.ping) for _ in range(5000)]))
-    rare = 1e6 * float(np.percentile(times, 99.9))
-    yield rare, 1e6 * float(np.percentile(times, 99.99)), 1e6 * max(times), round_trip, f"{rare / round_trip:.2f}×"
+    for pace, count in ((0, DECISIONS), (2_000, 20_000)):
+        rates, times = fresh_arms(10_000), []
+        with Agent(next(NAMES), rates, url, state=url.parent) as agent:
+            agent.flush()
+            began = time.perf_counter()
+            for step in range(count):
+                if pace:
+                    time.sleep(max(began + step / pace - time.perf_counter(), 0))
+                started = time.perf_counter()
+                decision = agent.choose()
+                times.append(time.perf_counter() - started)
+                agent.reward(decision, random.random() < rates[decision.arm])
+        rare, rarer, longest = 1e6 * np.percentile(times, [99.9, 99.99, 100])
+        yield f"{pace:,}" if pace else "Flat out", rare, rarer, longest, round_trip, f"{rare / round_trip:.2f}×"
 
 
 def paced_cpu_ms(decide, duration=20):
@@ -119,7 +136,7 @@ def paced(url):
     rates, peer = fresh_arms(1000), peers.NumpyLoop(1000)
     by_number = list(rates.values())
     theirs = paced_cpu_ms(lambda: peer.reward(arm := peer.choose(), random.random() < by_number[arm]))
-    with Agent(next(NAMES), rates, url) as agent:
+    with Agent(next(NAMES), rates, url, state=url.parent) as agent:
         ours = [paced_cpu_ms(lambda: saturated(agent, rates, [random.random()])) for _ in range(2)]
     yield *ours, theirs, f"{ours[0] / theirs:.2f}×, then {ours[1] / theirs:.2f}×"
 
@@ -130,9 +147,10 @@ def figures():
         rivals = ["NumPy loop", "river", "Vowpal Wabbit", "MABWiser", "Redis", "Redis, batched"]
         header = ["Arms", "brigand", *rivals, "Fastest peer ÷ brigand", "Over the first 100,000"]
         table("µs for choose and reward", header, against_peers(url, redis))
-        header = ["Arms", "Gaussian", "Window", "Repeated among", "8 threads", "By token, µs", "Token ÷ Redis"]
+        header = ["Arms", "Gaussian", "Window", "Repeated among", "8 threads", "New among, µs", "By token, µs"]
+        header += ["Token ÷ NumPy loop"]
         table("Variations, against the plain cost", header, variations(url, redis))
-        header = ["99.9th percentile", "99.99th", "Longest", "Redis round trip", "99.9th ÷ Redis"]
+        header = ["Decisions a second", "99.9th percentile", "99.99th", "Longest", "Redis round trip", "99.9th ÷ Redis"]
         table("µs for choose, 10,000 arms", header, tail(url, redis))
         header = ["brigand, first 20 s", "Next 20 s", "NumPy loop", "Ratio"]
         table("CPU ms a second at 200 decisions a second, 1,000 arms", header, paced(url))

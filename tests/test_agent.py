@@ -96,7 +96,7 @@ def test_ever_new_among_lists_keep_it_learning_in_bounded_memory():
         agent.reward(decision, rng.random() < (0.9 if decision.arm == "arm-0" else 0.3))
         chosen.append(decision.arm)
     assert chosen[2000:].count("arm-0") > 900
-    assert len(agent._core.pool.singles) <= 4096
+    assert len(agent._core.sampler.singles) <= 4096
 
 
 def test_min_share_is_kept():
@@ -302,7 +302,7 @@ def test_a_log_has_each_decision_and_reward_under_one_id():
     assert [(record["arm"], record["probability"]) for record in (first, second)] == [
         (str(decision.arm), decision.probability) for decision in decisions
     ]
-    assert (first["eligible"], second["eligible"], first["time"]) == (("1", "2", "3"), ("2", "3"), 5)
+    assert (first["eligible"], second["eligible"], first["time"]) == (["1", "2", "3"], ["2", "3"], 5)
     assert [(record["id"], record["reward"]) for record in rewards] == [(second["id"], 0.25), (first["id"], 0.5)]
 
 

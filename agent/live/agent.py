@@ -2,20 +2,20 @@
 
 import functools
 import logging
-import math
 import os
 import sys
 import warnings
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass
+from math import isfinite, ldexp
 from time import monotonic, time
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, cast
 
 from brigand.agent.live.batches import DRAW_FIELDS, NONE_LEFT, PresampledDecision
-from brigand.agent.live.core import Among
 from brigand.agent.live.decision import Decision
 from brigand.agent.live.process import UNFORKED
+from brigand.agent.live.sampler import Among
 from brigand.agent.live.session import Session
 from brigand.agent.live.startup import Startup
 from brigand.agent.live.sync.closing import CLOSING_S
@@ -120,42 +120,42 @@ class Agent:
         Arms in `among` that are retired or unknown are passed over. With the token of a `previous` decision, that
         decision is given again, for as long as it can be rewarded and its arm could be chosen.
         """
-        decision, core = Decision(), self._core
-        now = decision._decided = self._clock() + core.clock_offset
-        key: Hashable
-        listed: Among = None
+        decision, core, clock = Decision(), self._core, self._clock
+        now = decision._decided = clock() + core.clock_offset
         if among is None and context is None and previous is None:
-            key, drawn = None, next(core.pool.plain, None) if now < core.expires and UNFORKED[0] else None
+            key = listed = None
+            drawn = next(core.sampler.plain, None) if now < core.sampler.expires and UNFORKED[0] else None
         else:
-            if among is not None:
-                if isinstance(among, str):
-                    raise InputError(f"among must be a list of arms, not the one string {among!r:.80}")
-                listed = tuple(among)
+            if type(among) is str:
+                raise InputError(f"among must be a list of arms, not the one string {among!r:.80}")
+            listed = None if among is None else tuple(among)
             if previous and (earlier := self._recall(previous, listed, now)):
                 return earlier
             try:
                 key = listed if context is None else (listed, *context.items())
-                ready = core.pool.plain if key is None else core.pool.by_key.get(key, NONE_LEFT)
+                batch = core.sampler.by_key.get(key, NONE_LEFT)
             except (AttributeError, TypeError):
-                key, ready = object(), NONE_LEFT  # The model will say what is wrong with them.
-            drawn = next(ready, None) if now < core.expires and UNFORKED[0] else None
-        decision.arm, decision.probability, decision._draw = drawn or self._draw(key, listed, context, now)
-        decision._issuer = decision._unrewarded = issuer = core.issuer
-        if self._log:
-            serial = decision._serial = next(issuer.serials)
+                key, batch = (object(),), NONE_LEFT  # The model will say what is wrong with them.
+            drawn = next(batch, None) if now < core.sampler.expires and UNFORKED[0] else None
+        if drawn is None:
+            drawn = self._draw(key, listed, context, now)
+        decision.arm, decision.probability, decision._draw = drawn
+        decision._issuer = decision._unrewarded = core.issuer
+        if self._log is not None:
+            serial = decision._serial = next(core.issuer.serials)
             arm = core.model.names[DRAW_FIELDS.unpack_from(decision._draw)[0]]
-            self._log.decision(issuer.id, serial, now, arm, decision.probability, core.eligible(listed), context)
+            self._log.decision(core.issuer.id, serial, now, arm, decision.probability, core.eligible(listed), context)
         return decision
 
     def _draw(self, key: Hashable, among: Among, context: Any, now: float) -> PresampledDecision:
         core, session = self._core, self._session
-        if not (session.running and UNFORKED[0] and now < core.expires):
+        if not (session.running and UNFORKED[0] and now < core.sampler.expires):
             session.begin()
         with core.lock:
             drawn = core.draw(key, among, context, now)
-            if not core.has_news:
+            if not core.sampler.has_news:
                 return drawn
-            core.has_news = False
+            core.sampler.has_news = False
             session.has_learned()
         self._warn_of_misuse()
         return drawn
@@ -176,15 +176,13 @@ class Agent:
         core = self._core
         if type(decision) is Decision and decision._issuer is core.issuer and UNFORKED[0]:
             try:
-                value = float(reward)
-                if (
-                    core.low <= value <= core.high
-                    and value == reward
-                    and (not core.window or self._clock() + core.clock_offset - decision._decided <= core.window)
+                value = ldexp(reward, 0)  # As float(), but quicker, and it takes no text.
+                if core.low <= value <= core.high and (
+                    not core.window or self._clock() + core.clock_offset - decision._decided <= core.window
                 ):
                     del decision._unrewarded  # Atomic, so it succeeds once however many threads try.
-                    core.pool.rewards.extend((decision._draw, decision._decided, value))
-                    if self._log:
+                    core.sampler.rewards.extend((decision._draw, decision._decided, value))
+                    if self._log is not None:
                         self._log.reward(core.issuer.id, decision._serial, self._clock() + core.clock_offset, value)
                     return
             except (AttributeError, TypeError, ValueError, ArithmeticError):
@@ -193,11 +191,10 @@ class Agent:
 
     def redeem(self, token: Decision | str, reward: float) -> str | None:
         """As `reward`, but returns the reason if it is refused here: duplicate, expired, invalid or dropped."""
-        core, session = self._core, self._session
+        core, session, clock = self._core, self._session, self._clock
         if not (session.running and UNFORKED[0]):
             session.begin()
-        text = token if type(token) is str else _token_of(token)
-        now = self._clock() + core.clock_offset
+        text, now = token if type(token) is str else _token_of(token), clock() + core.clock_offset
         if not (payload := core.key_ring.read(text, now)):
             return self._redeem_unverified(text, reward, now)
         # Only the server knows another experiment's range.
@@ -249,7 +246,7 @@ class Agent:
                 core.only_successes = model.only_successes()
             return AgentStatus(
                 connected=connected,
-                stale_s=monotonic() - link.heard_at if link and link.heard_at else math.inf,
+                stale_s=monotonic() - link.heard_at if link and link.heard_at else float("inf"),
                 unsent=link.sync.unsent_rewards() + link.sync.unverified_rewards() * (not connected) if link else 0,
                 arms=list(map(core.arms.value, core.active)),
                 winner=None if model.winner is None else core.arms.value(model.definition.arms[model.winner]),
@@ -282,7 +279,7 @@ class Agent:
 def _checked(clock: Any, server: ServerUrl | None) -> Callable[[], float]:
     if server is not None:
         raise InputError("clock is for an Agent with no server, since one that has a server follows the server's")
-    if not (callable(clock) and hasattr(seconds := clock(), "__float__") and math.isfinite(seconds)):
+    if not (callable(clock) and hasattr(seconds := clock(), "__float__") and isfinite(seconds)):
         raise InputError(f"clock must be a function that returns seconds, as time.time does, not {clock!r:.80}")
     return cast(Callable[[], float], clock)
 

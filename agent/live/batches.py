@@ -81,7 +81,7 @@ class DecisionBatch:
 class DecisionPool:
     """The batches in use, each under the key of its `among` and context, and the rewards for their decisions.
 
-    Invariant: `collect` reports each decision that was taken, and each reward, exactly once.
+    Invariant: `take` reports each decision that was taken, and each reward, exactly once.
     Only `plain`, `by_key` and `rewards` may be touched without the caller's lock.
     """
 
@@ -116,7 +116,7 @@ class DecisionPool:
             self.close(key)
         self.singles.clear()
 
-    def collect(self, decided: float, now: float) -> Observations | None:
+    def take(self, decided: float, now: float) -> Observations | None:
         """What has happened since this was last asked. The decisions are dated `decided`."""
         conditions: dict[bytes, int] = {}
         batches, self.closed = [*self.closed, *self.batches.values()], []

@@ -1,11 +1,9 @@
 """A live agent's deciding and learning. A state machine with no socket, thread or clock; the caller holds `lock`.
 
-Invariant: each decision and reward is in exactly one of the pool, `unsent`, `token_rewards`, `unverified`, and what has
-been taken from the last three to be sent or saved.
+Invariant: each decision and reward is in exactly one of the sampler, `unsent`, `token_rewards`, `unverified`, and what
+has been taken from the last three to be sent or saved.
 """
 
-import math
-import random
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Mapping
@@ -14,26 +12,18 @@ from typing import Any
 import numpy as np
 
 from brigand.agent.live.arms import OwnArms
-from brigand.agent.live.batches import DecisionBatch, DecisionPool, PresampledDecision, SingleDraws
+from brigand.agent.live.batches import PresampledDecision
 from brigand.agent.live.decision import Decision, Issuer
+from brigand.agent.live.sampler import MAX_POLICIES, MAX_UNCOLLECTED, Among, Sampler
 from brigand.common.errors import ConflictError, UnavailableError
 from brigand.common.live.context.live_model import ContextualModel
 from brigand.common.live.deduplication import RewardDeduplicator
-from brigand.common.live.observations import Policy
 from brigand.common.live.tally import Tally
 from brigand.common.live.tokens import HEADER, OUTCOME, PROBABILITY, KeyRing, TokenPayload, experiment_of, observed
 from brigand.proto.live_pb2 import Terms
 from brigand.proto.stored_live_pb2 import UnverifiedReward
 
-# A batch costs as much as about this many single draws, so a policy gets one only once it has had as many.
-SMALLEST_BATCH = 32
-# A plain batch is large enough that fewer than one `choose` in a thousand has to draw one. Each is four times the last.
-PLAIN_BATCH, LARGEST_BATCH = 2_048, 32_768
-MAX_BATCHES, MAX_POLICIES = 1_024, 4_096
-MAX_UNCOLLECTED = 100_000
 MAX_TOKEN_REWARDS, MAX_UNVERIFIED_CHARS = 100_000, 2**24
-
-Among = tuple[Any, ...] | None
 
 
 class AgentCore:
@@ -56,14 +46,8 @@ class AgentCore:
 
     def restart(self, rng: np.random.Generator) -> None:
         """Take up an identity of its own, as a forked child must: all that was learned, and nothing to send."""
-        self._rng, self._uniform = rng, random.Random(rng.bytes(32)).random
-        self.pool = DecisionPool()
+        self.sampler = Sampler(self.model, self.arms, rng)
         self.renew_issuer()
-        # The pool's policies may be used until `expires`, or until `_until_review` more decisions have been taken.
-        self.expires = self._reviewed_at = 0.0
-        self._until_review = 0
-        # Set whenever the policies are outdated.
-        self.has_news = False
         self.refused: Counter[str] = Counter()
         self.unsent = Tally.EMPTY
         # Rewards by token travel singly, since only the server can tell which came first. By experiment, as rows.
@@ -82,86 +66,35 @@ class AgentCore:
     def adopt(self, terms: Terms) -> None:
         """Follow these arms and settings. All that came before must have been collected."""
         definition, model, replaced = terms.definition, self.model, self.issuer.uid not in (0, terms.definition.uid)
-        self.expires = 0
-        self.pool.withdraw()
+        self.sampler.expires = 0
+        self.sampler.withdraw()
         winner = terms.winner if terms.HasField("winner") else None
         unusable = sorted({*terms.retired, *self.arms.left_out(terms)})
-        self._has_arms = len(unusable) < len(definition.arms)
-        model.adopt(definition, unusable if self._has_arms else terms.retired, winner)
+        has_arms = len(unusable) < len(definition.arms)
+        model.adopt(definition, unusable if has_arms else terms.retired, winner)
         self.arms.follow(model.names, definition.arms[:])
-        self.active = dict.fromkeys(model.arms if self._has_arms else ())
+        self.active = dict.fromkeys(model.arms if has_arms else ())
         self._eligible: dict[Among, tuple[str, ...]] = {}
         self.low, self.high = model.reward_model.low, model.reward_model.high
         self.window, self.terms = definition.settings.reward_window, terms
         if replaced:
             # The experiment has been deleted and created again, and what is open or unsent belongs to the old one.
-            self.unsent = self.learned_by_token = Tally.EMPTY
-            self.pool = DecisionPool()
             self.renew_issuer()
+            self.sampler.observations(0)
+            self.unsent = self.learned_by_token = Tally.EMPTY
         self.issuer.uid = definition.uid
 
     def draw(self, key: Hashable, among: Among, context: Any, now: float) -> PresampledDecision:
-        """A decision for which the pool has none ready. `key` stands for `among` and the context."""
-        pool, spent = self.pool, None
-        while batch := pool.batches.get(key):
-            if batch.taken == batch.size:
-                self._until_review -= pool.close(key).size
-                spent = batch
-            elif now >= self.expires:
-                self._review(now)
-            elif drawn := next(batch.decisions, None):
-                return drawn
-        outdated = (now >= self.expires or self._until_review <= 0) and self._review(now)
-        if len(pool.rewards) + len(pool.drawn) >= MAX_UNCOLLECTED or len(pool.closed) >= MAX_BATCHES:
-            self.collect(now)
-        singles = pool.singles.get(key)
-        policy = singles.policy if singles else spent.policy if spent and not outdated else self._policy(among, context)
-        if self._until_review >= SMALLEST_BATCH and (key is None or (singles and singles.taken >= SMALLEST_BATCH)):
-            batch = self._batch(key, policy, 4 * spent.size if spent else 0)
-            drawn = next(batch.decisions)  # Before other threads can take them all.
-            pool.open(key, batch)
-            return drawn
-        if singles is None:
-            if len(pool.singles) >= MAX_POLICIES:
-                pool.singles.clear()
-            singles = pool.singles[key] = SingleDraws(policy)
-        drawn = singles.draw(self.arms.by_slot, self.model.keys, self._uniform())
-        pool.drawn.append(drawn[2])
-        self._until_review -= 1
-        return drawn
-
-    def _policy(self, among: Among, context: Any) -> Policy:
-        if not self._has_arms and not self.model.definition.arms:
+        """A decision for which no batch is ready. `key` stands for `among` and the context."""
+        if not self.active and not self.model.definition.arms:
             raise UnavailableError("the server has not been reached yet, so no arms are known; give the Agent arms=")
-        if not self._has_arms:
+        if not self.active:
             raise ConflictError("all of this Agent's arms are retired; give it others, or `brigand arms add` one")
-        return self.model.policy(None if among is None else self.arms.names(among), context)
+        return self.sampler.draw(key, among, context, now, self.collect)
 
-    def _batch(self, key: Hashable, policy: Policy, wanted: int) -> DecisionBatch:
-        if len(self.pool.batches) >= MAX_BATCHES:
-            self._until_review -= self.pool.close(next(iter(self.pool.batches))).taken
-        wanted = max(wanted, PLAIN_BATCH if key is None else 4 * SMALLEST_BATCH)
-        size = max(min(wanted, self._until_review, LARGEST_BATCH), 1)
-        return DecisionBatch(policy, self.arms.by_slot, self.model.keys, size, self._rng)
-
-    def _review(self, now: float) -> bool:
-        """Learn all there is. If that outdates the policies, withdraw them and return True."""
-        self.collect(now)
-        # New terms outdate the policies whatever the model has learned, and have withdrawn them.
-        if outdated := self.model.refresh(now) or not self.expires:
-            self.pool.withdraw()
-        self.has_news |= outdated
-        self.deduplicator.expire(now)
-        self._reviewed_at, self._until_review = now, self.model.review_decisions
-        self.expires = max(now + self.model.review_s, math.nextafter(now, math.inf))
-        return outdated
-
-    def review_ahead(self, now: float, last: DecisionBatch | None) -> None:
-        """Review, and draw the plain batch that follows the `last`, so that no `choose` has to."""
-        self._review(now)
-        if last and self._has_arms and None not in self.pool.batches:
-            self.pool.open(None, self._batch(None, self.model.policy(None), 2 * last.taken))
-        self.has_news = False
+    def review_ahead(self, now: float) -> None:
+        if self.active:
+            self.sampler.review_ahead(now, self.collect)
 
     def eligible(self, among: Among) -> tuple[str, ...]:
         """The names of the arms that a decision is drawn from."""
@@ -189,11 +122,12 @@ class AgentCore:
 
     def collect(self, now: float) -> None:
         """Move the decisions and rewards made so far to the model."""
-        if observations := self.pool.collect(self._reviewed_at, now):
+        if observations := self.sampler.observations(now):
             self.model.add(tally := self.model.tally(observations), now)
             if self.shares:
                 self.unsent += tally
         if self._unlearned:
+            self.deduplicator.expire(now)
             rows, self._unlearned = self._unlearned, []
             self.model.add(tally := self.model.tally(observed(rows, self.model.slot_of_key)), now)
             if self.shares:

@@ -2,10 +2,14 @@
 
 import itertools
 import secrets
+import struct
 import threading
 from typing import Any
 
 from brigand.common.live.tokens import FORMAT, HEADER, KeyRing
+
+# With the arm's key as it is in a draw.
+_pack_header = struct.Struct(HEADER.format.replace("Qd", "8sd")).pack
 
 
 class Issuer:
@@ -22,8 +26,7 @@ class Issuer:
         if self.forked and not self.numbered:
             # A parent and its child would count on separately, but they agree on where the decision is in memory.
             issuer, serial = hash((issuer, id(decision), decision._decided)) % 2**64, 0
-        arm = int.from_bytes(draw[8:16], "little")
-        header = HEADER.pack(FORMAT, spent, self.uid, issuer, serial, arm, decision._decided)
+        header = _pack_header(FORMAT, spent, self.uid, issuer, serial, draw[8:16], decision._decided)
         return self._key_ring.keys[0].write(self._experiment, header, draw[16:])
 
 

@@ -280,7 +280,7 @@ def _stop(sessions: list[Session], timeout: float) -> None:
     for session in sessions:
         with session.core.lock:
             link, was_running = session.link, session.running
-            session.running, session.core.expires = False, 0
+            session.running, session.core.sampler.expires = False, 0
             if link and not was_running and link.sync.holds_anything(time.time()):
                 link.attach()
         if link and link in link.thread.clients:

@@ -38,8 +38,8 @@ PADDING_BYTES = 32
 # How long after a key was replaced an Agent that has not heard of it may still be signing with it.
 SIGNING_LAG_S = 3_600
 
-_SIGNATURE_CHARS = 24
-_FORMAT_1_START = b"AQ"
+_SIGNATURE_CHARS, _HEADER_BYTES, _PLAIN_TAIL = 24, HEADER.size, PROBABILITY.size
+_FORMAT_1_MARK = "Q"  # The second character, as base64 writes a first byte of 1.
 _SHAPE = re.compile(rf"(A[Qg][\w-]{{56,{MAX_TOKEN_CHARS}}})[0-9a-f]{{{_SIGNATURE_CHARS}}}", re.ASCII)
 _TO_URL, _FROM_URL = bytes.maketrans(b"+/", b"-_"), bytes.maketrans(b"-_", b"+/")
 
@@ -57,9 +57,9 @@ class TokenKey:
 
     def write(self, experiment: bytes, header: bytes, tail: bytes) -> str:
         """`tail` is the probability, followed by the conditions."""
-        if len(tail) > PROBABILITY.size:
+        if len(tail) > _PLAIN_TAIL:
             tail = self._crypt(header, tail + b"\x80" + bytes(-(len(tail) + 1) % PADDING_BYTES))
-        text = b2a_base64(header + experiment + b"\0" + tail).translate(_TO_URL, b"=\n")
+        text = b2a_base64(b"".join((header, experiment, b"\0", tail))).translate(_TO_URL, b"=\n")
         signature = self._format_2.copy()
         signature.update(text)
         return text.decode() + signature.hexdigest()
@@ -67,15 +67,15 @@ class TokenKey:
     def read(self, token: str) -> TokenPayload | None:
         """None unless this key signed the token, which is ASCII."""
         text = token[:-_SIGNATURE_CHARS].encode()
-        signature = (self._format_1 if text[:2] == _FORMAT_1_START else self._format_2).copy()
+        signature = (self._format_1 if token[1:2] == _FORMAT_1_MARK else self._format_2).copy()
         signature.update(text)
         if not hmac.compare_digest(signature.hexdigest(), token[-_SIGNATURE_CHARS:]):
             return None
         header, experiment, tail = _unpacked(text)
-        if len(tail) <= PROBABILITY.size:
+        if len(tail) <= _PLAIN_TAIL:
             return experiment.decode(), header + (tail or PROBABILITY.pack(1)), b""
         tail = self._crypt(header, tail).rstrip(b"\0")[:-1]
-        return experiment.decode(), header + tail[: PROBABILITY.size], tail[PROBABILITY.size :]
+        return experiment.decode(), header + tail[:_PLAIN_TAIL], tail[_PLAIN_TAIL:]
 
     def _crypt(self, header: bytes, text: bytes) -> bytes:
         """SHAKE as a stream cipher. The header is the nonce: no two decisions have the same."""
@@ -118,8 +118,8 @@ def experiment_of(token: object) -> str | None:
 
 def _unpacked(text: bytes) -> tuple[bytes, bytes, bytes]:
     packed = a2b_base64(text.translate(_FROM_URL) + b"==")
-    experiment, _, tail = packed[HEADER.size :].partition(b"\0")
-    return packed[: HEADER.size], experiment, tail
+    experiment, _, tail = packed[_HEADER_BYTES:].partition(b"\0")
+    return packed[:_HEADER_BYTES], experiment, tail
 
 
 def split_rows(rows: Sequence[bytes], fields: np.dtype[np.void], conditions: dict[bytes, int]) -> tuple[Array, Array]:

@@ -79,7 +79,7 @@ class LiveAgent(Caller):
         core, now = self.core, self.world.now
         _, probability, draw = core.draw(arm, (arm,), None, now)
         if self.world.rng.random() < 0.7:
-            core.pool.rewards.extend((draw, now, 1.0))
+            core.sampler.rewards.extend((draw, now, 1.0))
             self.reported[arm] = self.sync.begun + 1
         else:
             key = int.from_bytes(draw[8:16], "little")

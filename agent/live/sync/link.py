@@ -1,7 +1,6 @@
 """One Agent's link to its server in one process: when it syncs, who waits for that, and what it keeps on disk."""
 
 import logging
-import math
 import threading
 import time
 from collections.abc import Callable
@@ -150,8 +149,11 @@ class Link:
         (then, seen_then), self._growth = self._growth, (now, seen)
         if self.sync.flushed < self.sync.begun or not self._settled:
             return 0 if self.sync.flushed < self.sync.begun else SHORTEST_PAUSE_S
-        until_grown = SYNC_GROWTH * seen * (now - then) / (seen - seen_then) if seen > seen_then else math.inf
-        return min(max(until_grown, SHORTEST_PAUSE_S), LONGEST_PAUSE_S)
+        if seen <= seen_then or now <= then:
+            return LONGEST_PAUSE_S
+        rate = (seen - seen_then) / (now - then)
+        wanted = min(SYNC_GROWTH * seen / rate, self._core.sampler.longest_pause(now - then))
+        return min(max(wanted, SHORTEST_PAUSE_S), LONGEST_PAUSE_S)
 
     def resume(self, heard_on: float) -> float:
         """Start from the disk, if that is newer than what was heard at that time. Returns the later of the two."""

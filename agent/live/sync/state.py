@@ -49,6 +49,8 @@ class SyncState:
     def update(self, now: float) -> Update:
         outbox = self.outbox
         self._pack(now, delta=(fresh := outbox.registered and not outbox.state.deltas))
+        if self._core.sampler.needs_review_soon(now + self._core.clock_offset):
+            self._core.review_ahead(now + self._core.clock_offset)
         self.begun += 1
         self._update = update = outbox.update()
         update.known.CopyFrom(self.view.revisions)
@@ -104,13 +106,13 @@ class SyncState:
     def _follow(self, view: View, now: float) -> None:
         core, whole = self._core, self.view
         if abs(view.now - now - core.clock_offset) > CLOCK_TOLERANCE_S:
-            core.clock_offset, core.expires = view.now - now, 0
+            core.clock_offset, core.sampler.expires = view.now - now, 0
         now += core.clock_offset
         core.only_successes, whole.now = view.only_successes, view.now
         if not view.WhichOneof("news"):
             return
         core.collect(now)
-        last, uid = core.pool.batches.get(None), core.issuer.uid
+        uid = core.issuer.uid
         whole.model = patched(whole.model, view.patch) if view.HasField("patch") else view.model
         whole.revisions.CopyFrom(view.revisions)
         if view.HasField("terms"):
@@ -123,7 +125,7 @@ class SyncState:
         lacking = self._in_outbox if view.lacks_update and uid in (0, core.issuer.uid) else Tally.EMPTY
         for tally in filter(None, (lacking, core.unsent, core.learned_by_token)):
             core.model.add(tally, now)
-        core.review_ahead(now, last)
+        core.review_ahead(now)
 
     def resume(self, saved: View, heard_on: float, now: float) -> None:
         """Start from a view that an earlier Agent heard at that time, with this one's arms added."""
