@@ -79,7 +79,7 @@ def experiment_page(result: Result, *, served: bool = False) -> str:
         tasks=result.get("task_table", [])[-MOST_ROWS:],
         recipes=[]
         if result.spec.get("live")
-        else [_recipe(result, result.spec | result.get("options", {}) | {"seed": result.seed})],
+        else [_recipe(result, result.get("options", result.spec) | {"seed": result.seed})],
     )
 
 
