@@ -14,9 +14,7 @@ it sends a Report, and does what the Directive says, until that is DONE.
 
 import brigand.proto.experiment_pb2
 import builtins
-import collections.abc
 import google.protobuf.descriptor
-import google.protobuf.internal.containers
 import google.protobuf.internal.enum_type_wrapper
 import google.protobuf.message
 import sys
@@ -156,22 +154,6 @@ global___Notice = Notice
 class Report(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    @typing.final
-    class GivenUpEntry(google.protobuf.message.Message):
-        DESCRIPTOR: google.protobuf.descriptor.Descriptor
-
-        KEY_FIELD_NUMBER: builtins.int
-        VALUE_FIELD_NUMBER: builtins.int
-        key: builtins.int
-        value: builtins.str
-        def __init__(
-            self,
-            *,
-            key: builtins.int = ...,
-            value: builtins.str = ...,
-        ) -> None: ...
-        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
-
     EXPERIMENT_FIELD_NUMBER: builtins.int
     MEMBER_FIELD_NUMBER: builtins.int
     ROUND_FIELD_NUMBER: builtins.int
@@ -179,12 +161,8 @@ class Report(google.protobuf.message.Message):
     PAYLOAD_FIELD_NUMBER: builtins.int
     COUNTS_FIELD_NUMBER: builtins.int
     ARM_COUNTS_FIELD_NUMBER: builtins.int
-    FAILED_CALLS_FIELD_NUMBER: builtins.int
     LATENCY_MS_FIELD_NUMBER: builtins.int
     REGRET_FIELD_NUMBER: builtins.int
-    LAST_FAILURE_FIELD_NUMBER: builtins.int
-    GIVEN_UP_FIELD_NUMBER: builtins.int
-    BARREN_FIELD_NUMBER: builtins.int
     experiment: builtins.int
     member: builtins.int
     round: builtins.int
@@ -193,15 +171,9 @@ class Report(google.protobuf.message.Message):
     """The sender's steps so far."""
     payload: builtins.bytes
     """What the agent's step returned."""
-    failed_calls: builtins.int
-    """Calls of the reward function that failed since the last Report."""
     latency_ms: builtins.float
     """For display only. The last Exchange's duration less its `wait_ms`, and the regret so far if it is known."""
     regret: builtins.float
-    last_failure: builtins.str
-    """Why the last failed call failed."""
-    barren: builtins.bool
-    """No call worked in the last batch that the sender played, so the fault may be the sender's own."""
     @property
     def counts(self) -> brigand.proto.experiment_pb2.Counts:
         """All the pulls that the sender has not yet handed in."""
@@ -209,10 +181,6 @@ class Report(google.protobuf.message.Message):
     @property
     def arm_counts(self) -> brigand.proto.experiment_pb2.Counts:
         """All those of one arm."""
-
-    @property
-    def given_up(self) -> google.protobuf.internal.containers.ScalarMap[builtins.int, builtins.str]:
-        """Arms whose retries ran out since the last Report, each with the cause. The sender holds them no more."""
 
     def __init__(
         self,
@@ -224,15 +192,11 @@ class Report(google.protobuf.message.Message):
         payload: builtins.bytes = ...,
         counts: brigand.proto.experiment_pb2.Counts | None = ...,
         arm_counts: brigand.proto.experiment_pb2.Counts | None = ...,
-        failed_calls: builtins.int = ...,
         latency_ms: builtins.float | None = ...,
         regret: builtins.float | None = ...,
-        last_failure: builtins.str = ...,
-        given_up: collections.abc.Mapping[builtins.int, builtins.str] | None = ...,
-        barren: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_latency_ms", b"_latency_ms", "_regret", b"_regret", "arm_counts", b"arm_counts", "counts", b"counts", "hand_in", b"hand_in", "latency_ms", b"latency_ms", "regret", b"regret"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_latency_ms", b"_latency_ms", "_regret", b"_regret", "arm_counts", b"arm_counts", "barren", b"barren", "clock", b"clock", "counts", b"counts", "experiment", b"experiment", "failed_calls", b"failed_calls", "given_up", b"given_up", "hand_in", b"hand_in", "last_failure", b"last_failure", "latency_ms", b"latency_ms", "member", b"member", "payload", b"payload", "regret", b"regret", "round", b"round"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_latency_ms", b"_latency_ms", "_regret", b"_regret", "arm_counts", b"arm_counts", "clock", b"clock", "counts", b"counts", "experiment", b"experiment", "hand_in", b"hand_in", "latency_ms", b"latency_ms", "member", b"member", "payload", b"payload", "regret", b"regret", "round", b"round"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_latency_ms", b"_latency_ms"]) -> typing.Literal["latency_ms"] | None: ...
     @typing.overload

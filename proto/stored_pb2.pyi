@@ -213,38 +213,6 @@ class Failures(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     @typing.final
-    class Complaint(google.protobuf.message.Message):
-        DESCRIPTOR: google.protobuf.descriptor.Descriptor
-
-        @typing.final
-        class CausesEntry(google.protobuf.message.Message):
-            DESCRIPTOR: google.protobuf.descriptor.Descriptor
-
-            KEY_FIELD_NUMBER: builtins.int
-            VALUE_FIELD_NUMBER: builtins.int
-            key: builtins.int
-            value: builtins.str
-            def __init__(
-                self,
-                *,
-                key: builtins.int = ...,
-                value: builtins.str = ...,
-            ) -> None: ...
-            def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
-
-        CAUSES_FIELD_NUMBER: builtins.int
-        @property
-        def causes(self) -> google.protobuf.internal.containers.ScalarMap[builtins.int, builtins.str]:
-            """By the rank of each member that has given the arm up since it last worked."""
-
-        def __init__(
-            self,
-            *,
-            causes: collections.abc.Mapping[builtins.int, builtins.str] | None = ...,
-        ) -> None: ...
-        def ClearField(self, field_name: typing.Literal["causes", b"causes"]) -> None: ...
-
-    @typing.final
     class SetAsideEntry(google.protobuf.message.Message):
         DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -260,39 +228,17 @@ class Failures(google.protobuf.message.Message):
         ) -> None: ...
         def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
-    @typing.final
-    class ComplaintsEntry(google.protobuf.message.Message):
-        DESCRIPTOR: google.protobuf.descriptor.Descriptor
-
-        KEY_FIELD_NUMBER: builtins.int
-        VALUE_FIELD_NUMBER: builtins.int
-        key: builtins.int
-        @property
-        def value(self) -> global___Failures.Complaint: ...
-        def __init__(
-            self,
-            *,
-            key: builtins.int = ...,
-            value: global___Failures.Complaint | None = ...,
-        ) -> None: ...
-        def HasField(self, field_name: typing.Literal["value", b"value"]) -> builtins.bool: ...
-        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
-
     SET_ASIDE_FIELD_NUMBER: builtins.int
-    COMPLAINTS_FIELD_NUMBER: builtins.int
     @property
     def set_aside(self) -> google.protobuf.internal.containers.ScalarMap[builtins.int, builtins.str]:
-        """By arm."""
+        """By arm, with the cause."""
 
-    @property
-    def complaints(self) -> google.protobuf.internal.containers.MessageMap[builtins.int, global___Failures.Complaint]: ...
     def __init__(
         self,
         *,
         set_aside: collections.abc.Mapping[builtins.int, builtins.str] | None = ...,
-        complaints: collections.abc.Mapping[builtins.int, global___Failures.Complaint] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["complaints", b"complaints", "set_aside", b"set_aside"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["set_aside", b"set_aside"]) -> None: ...
 
 global___Failures = Failures
 

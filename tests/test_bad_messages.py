@@ -50,7 +50,7 @@ def test_bad_reports(server):
     bad = [{"counts": Counts(arms=[0], table=table(*row))} for row in [*IMPOSSIBLE, (11, 1, 0)]]
     bad += [{"arm_counts": each["counts"]} for each in bad] + [{"variance": math.nan}, {"variance": -1}]
     bad += [{"counts": Counts(arms=[3], table=table(1, 1, 0))}, {"counts": Counts(arms=[0, 0], table=table(*[0] * 6))}]
-    bad += [{"dropped": [3]}, {"dropped": [1, 1]}, {"given_up": {9: "?"}}, {"clock": 3001}, {"phase": 10**6}]
+    bad += [{"dropped": [3]}, {"dropped": [1, 1]}, {"clock": 3001}, {"phase": 10**6}]
     bad += [{"latency_ms": math.nan}, {"regret": math.nan}, {"regret": math.inf}, {"sample": 0.5}, {"payload": b"\xff"}]
     for fields in bad:
         with pytest.raises(InputError):

@@ -40,7 +40,7 @@ class AgentView(Protocol):
 
     @property
     def given_up(self) -> set[int]:
-        """The arms whose retries ran out in the latest `pull`."""
+        """The arms of the latest `pull` that are set aside, because their calls keep failing."""
 
     def pull(self, arms: ArrayLike, times: ArrayLike = 1) -> Evidence:
         """Pull each arm that many times, or in proportion as far as the horizon allows.
@@ -62,8 +62,6 @@ class Fleet:
     totals: Evidence  # All that was handed in, by arm.
     compare: Callable[[], Comparison]
     usable: Array  # False for arms that were set aside because their calls fail.
-    suspects: list[int]  # Arms whose calls fail for some agent, and that others have yet to try.
-    given_up: dict[int, list[int]]  # By rank, the arms whose retries ran out in this round.
     slots: int  # How many pulls the agents make at once.
     spent: int  # The pulls ordered so far.
     real: bool

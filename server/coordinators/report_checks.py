@@ -23,8 +23,6 @@ def submit_checked(coordinator: RoundsCoordinator, report: Report, now: float) -
 def _check(coordinator: RoundsCoordinator, member: Member, report: Report) -> None:
     algorithm = coordinator.algorithm
     _require(member.reply.clock <= report.clock <= algorithm.horizon, "its clock is outside the horizon")
-    _require(max(report.given_up, default=0) < algorithm.arms, "it names an unknown arm")
-    _require(report.failed_calls < 2**40, "it has more failed calls than can be")
     _require(0 <= report.latency_ms < math.inf and 0 <= report.regret < math.inf, "its latency or regret cannot be")
     pulls = checked_pulls(counts_in(report), algorithm.arms, algorithm.model)
     _require(pulls <= report.clock - member.handed_in_at, "it has more pulls than steps")

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from brigand.common.algorithms.interface import Fleet
 from brigand.common.algorithms.payloads import decode, encode
 from brigand.common.algorithms.registry import blamed, make_algorithm
 from brigand.common.errors import ConflictError, InputError, StaleError
@@ -14,19 +13,15 @@ from brigand.common.stats.evidence import Array, Evidence
 from brigand.common.stats.machine_effects import Comparison, EvidenceByAgent
 from brigand.common.stats.packing import joined_counts, pack_rows, unpack_evidence
 from brigand.common.stats.priors import Priors
-from brigand.common.stats.random_streams import COORDINATOR, random_stream
 from brigand.proto.experiment_pb2 import Counts, Definition
 from brigand.proto.families_pb2 import Prior
 from brigand.proto.rounds_pb2 import Directive, JoinRequest, Report, Welcome
 from brigand.proto.stored_pb2 import Member, RoundRecord, Run
 from brigand.server.coordinators import format_1
 from brigand.server.coordinators.base import Coordinator, Records
-from brigand.server.coordinators.failures import Failures
 from brigand.server.coordinators.roster import Roster
 from brigand.server.coordinators.rounds_facts import add_rounds_facts, round_table
-
-# An algorithm that only talks for so long would never end.
-IDLE_ROUNDS = 1_000
+from brigand.server.coordinators.rounds_step import take_step
 
 
 def counts_in(report: Report) -> Counts:
@@ -54,7 +49,6 @@ class RoundsCoordinator(Coordinator):
         self._totals = unpack_evidence(records.get("totals", b"")).padded(len(definition.arms))
         self.by_agent = EvidenceByAgent(len(self._totals), records.get("by agent") or format_1.by_agent(self._totals))
         self._comparison: Comparison | None = None
-        self.failures = Failures(records.get("failures", b""))
         self.history = [RoundRecord.FromString(records[f"round/{number}"]) for number in range(self.run.round)]
         self.roster = Roster(self.run, self.settings.lease, now)
         self._reports: dict[int, tuple[Report, float]] = {}
@@ -113,9 +107,7 @@ class RoundsCoordinator(Coordinator):
         return self._comparison
 
     def usable(self) -> Array:
-        usable = np.ones(len(self.totals), bool)
-        usable[list(self.failures.set_aside)] = False
-        return usable
+        return np.ones(len(self.totals), bool)
 
     def eliminated(self) -> Array:
         return self.algorithm.eliminated()
@@ -231,7 +223,6 @@ class RoundsCoordinator(Coordinator):
         if not self._reports or len(self._reports) < len(self.roster) or self.awaited:
             return
         run, arrivals = self.run, self._reports
-        self._note_failures()
         members = list(self.roster)
         reports = {member.rank: arrivals[member.id][0] for member in members}
         self._reports = {}
@@ -260,16 +251,8 @@ class RoundsCoordinator(Coordinator):
 
     def _step(self, reports: dict[int, Report], record: RoundRecord) -> None:
         """Take the algorithm's step, and leave each member's answer in its `reply`."""
-        run, algorithm, fleet = self.run, self.algorithm, self._fleet(reports, record)
-        finishing = run.current.task == Directive.FINISH
-        record.kind, record.arms_left = "final" if finishing else "exchange", int(fleet.usable.sum())
-        payloads = {rank: decode(report.payload, algorithm.report_type) for rank, report in reports.items()}
-        (algorithm.coordinator_finish if finishing else algorithm.coordinator_step)(fleet, payloads)
+        run, algorithm, fleet = self.run, self.algorithm, take_step(self, reports, record)
         run.spent, self._saved = fleet.spent, algorithm.save()
-        if not (fleet.leader is None or 0 <= fleet.leader < algorithm.arms):
-            raise ValueError(f"the leader must be an arm's number, not {fleet.leader}")
-        if len(self.history) >= IDLE_ROUNDS and self.history[-IDLE_ROUNDS].clock == fleet.clock:
-            raise ValueError(f"no agent has pulled an arm in {IDLE_ROUNDS:,} rounds")
         if fleet.ending:
             self._end(fleet.ending)
         elif fleet.finishing or run.stopping or fleet.clock >= algorithm.horizon:
@@ -280,29 +263,6 @@ class RoundsCoordinator(Coordinator):
             encoded = {rank: encode(message) for rank, message in fleet.messages.items()}
             for member in self.roster:
                 member.reply.payload = encoded.get(member.rank, encoded.get(None, b""))
-
-    def _fleet(self, reports: dict[int, Report], record: RoundRecord) -> Fleet:
-        run, members = self.run, {member.rank: member for member in self.roster}
-        rng, suspects = random_stream(self.settings.seed, COORDINATOR, run.round), self.failures.suspects
-        return Fleet(
-            round=run.round,
-            clock=run.current.clock,
-            # The order varies while an arm needs a second opinion.
-            ranks=rng.permutation(list(members)).tolist() if suspects else list(members),
-            totals=self.totals,
-            compare=self.comparison,
-            usable=self.usable(),
-            suspects=suspects,
-            given_up={rank: list(report.given_up) for rank, report in reports.items()},
-            slots=sum(member.concurrency for member in members.values()),
-            spent=run.spent,
-            real=self.real,
-            stopping=run.stopping,
-            rng=rng,
-            record=record,
-            last_sent=lambda rank: self.last_sent(members[rank]),
-            leader=run.current.leader if run.current.HasField("leader") else None,
-        )
 
     def _pool(self, members: list[Member], reports: dict[int, Report]) -> None:
         run = self.run
@@ -322,19 +282,6 @@ class RoundsCoordinator(Coordinator):
             self.totals[arms], self._comparison = self.totals[arms] + evidence, None
             self.changed |= {"totals", "by agent"}
 
-    def _note_failures(self) -> None:
-        reports = {member.rank: self._reports[member.id][0] for member in self.roster}
-        if not self.failures.suspects and not any(report.failed_calls for report in reports.values()):
-            return
-        for report in reports.values():
-            self.run.failed_calls += report.failed_calls
-            self.run.last_failure = report.last_failure[:500] or self.run.last_failure
-        self.changed.add("failures")
-        for rank, cause in self.failures.weigh(reports).items():
-            if member := self.roster.get(reports[rank].member):
-                self._lose(member, f"its reward function fails where others' works: {cause}")
-                self.run.lost[-1].id = reports[rank].member
-
     def _direct(self, directive: Directive) -> None:
         self.run.current.CopyFrom(directive)
         for member in self.roster:
@@ -342,10 +289,7 @@ class RoundsCoordinator(Coordinator):
 
     def _end(self, ending: str) -> None:
         run = self.run
-        if never_worked := [arm for arm in self.failures.suspects if not self.totals.pulls[arm]]:
-            self.failures.convict(never_worked)
-            self.changed.add("failures")
-        if len(self.failures.set_aside) == len(self.totals) or (run.failed_calls and not self.totals.pulls.any()):
+        if not self.usable().any() or (run.failed_calls and not self.pulls):
             ending, run.failure = "failed", f"the reward function failed on every arm: {run.last_failure}"
         run.ending = ending
         self._direct(Directive(task=Directive.DONE, clock=run.current.clock, failure=run.failure))
@@ -357,8 +301,6 @@ class RoundsCoordinator(Coordinator):
                 return self.history[int(number)].SerializeToString()
             case "totals", _, _:
                 return pack_rows(self.totals.rows)
-            case "failures", _, _:
-                return self.failures.packed()
             case "by agent", _, _:
                 return self.by_agent.packed()
             case "algorithm", _, _:

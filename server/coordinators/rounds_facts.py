@@ -73,7 +73,7 @@ def add_rounds_facts(facts: Result, coordinator: RoundsCoordinator, details: boo
         "spent": coordinator.pulls + run.failed_calls,
         "failed_calls": run.failed_calls,
         "arms_left": history[-1].arms_left if history else len(names),
-        "set_aside": {names[arm]: cause for arm, cause in sorted(coordinator.failures.set_aside.items())},
+        "set_aside": {},
         "agents_awaited": coordinator.awaited,
         "agents_lost": run.agents_lost,
         "pulls_unreported": run.pulls_unreported,

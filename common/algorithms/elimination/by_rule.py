@@ -199,10 +199,10 @@ class RuleElimination(EliminationProtocol):
         dropped = numbers([arm for report in reports.values() for arm in report.dropped])
         self.holders[np.bincount(dropped, minlength=self.arms) == len(reports)] = ELIMINATED
 
-    def _send_theta(self, fleet: Fleet, sampled: Reports) -> None:
+    def _send_theta(self, fleet: Fleet, sampled: list[EliminationReport]) -> None:
         directive = self._directive()
         if sampled:
-            best = max(sampled.values(), key=lambda report: report.sample)
+            best = max(sampled, key=lambda report: report.sample)
             fleet.record.theta = directive.theta = best.sample
             fleet.leader, directive.theta_noise = best.arm, best.noise
         fleet.send(directive)
@@ -213,8 +213,7 @@ class RuleElimination(EliminationProtocol):
             played = np.unique(numbers([arm for rank in fleet.ranks for arm in fleet.last_sent(rank).order.arms]))
         else:
             played = np.flatnonzero(np.isin(self.holders, fleet.ranks))
-        played = played[fleet.usable[played] & (fleet.totals.pulls[played] > 0)]
-        return np.setdiff1d(played, fleet.suspects) if fleet.suspects else played
+        return np.asarray(played[fleet.usable[played] & (fleet.totals.pulls[played] > 0)])
 
     def _judge(self, fleet: Fleet) -> None:
         if len(played := self._played(fleet)) < 2:

@@ -145,12 +145,12 @@ class LikelihoodRatioElimination(EliminationProtocol):
         self._judge(fleet)
         self.holders[:] = SHARED  # Until a leader has run on every machine, an arm cannot be told from its machine.
 
-    def _send_theta(self, fleet: Fleet, sampled: Reports) -> None:
+    def _send_theta(self, fleet: Fleet, sampled: list[EliminationReport]) -> None:
         whole, led = self._whole(fleet), np.array([fleet.leader or 0])
         samples = (
             [self._largest_sample(whole[led], fleet.rng)] if fleet.usable[led] & whole[led].evidence.pulls.any() else []
         )
-        self._name_leader(fleet, whole, samples + list(sampled.values()))
+        self._name_leader(fleet, whole, samples + sampled)
         if self._deal_is_stale(fleet):
             self.stored.task = Task.HAND_IN
         directive = self._directive()

@@ -72,7 +72,7 @@ class EliminationProtocol(Algorithm):
 
     def coordinator_step(self, fleet: Fleet, reports: Reports) -> None:
         task = self.stored.task
-        self._take_back(fleet, reports)
+        self._note_drops(fleet, reports)
         if task == Task.SAMPLE:
             fleet.record.kind = "max-sample"
             self._broadcast_maximum(fleet, reports)
@@ -97,18 +97,17 @@ class EliminationProtocol(Algorithm):
             self._allocate(fleet, alive, phase)
 
     def coordinator_finish(self, fleet: Fleet, reports: Reports) -> None:
-        self._take_back(fleet, reports)
+        self._note_drops(fleet, reports)
         arms_left = len(self._alive(fleet))
         fleet.end("stopped" if fleet.stopping else "one arm left" if arms_left == 1 else "horizon")
 
-    def _take_back(self, fleet: Fleet, reports: Reports) -> None:
-        """Note the arms that their holders have given up or dropped."""
+    def _note_drops(self, fleet: Fleet, reports: Reports) -> None:
+        """Note the arms that their holders have dropped."""
         fleet.record.phase = self.stored.phase
         for rank, report in reports.items():
-            for arms, fate in ((fleet.given_up[rank], SHARED), (report.dropped, ELIMINATED)):
-                if arms:
-                    named = numbers(arms)
-                    self.holders[named[self.holders[named] == rank]] = fate
+            if report.dropped:
+                dropped = numbers(report.dropped)
+                self.holders[dropped[self.holders[dropped] == rank]] = ELIMINATED
 
     def _out_of_time(self, fleet: Fleet) -> bool:
         return fleet.stopping or fleet.clock >= self.horizon
@@ -124,13 +123,17 @@ class EliminationProtocol(Algorithm):
             fleet.finish(fleet.leader or 0)
             return
         few, uneven = sum(loads) < max(len(loads), 2), max(loads) > UNEVEN * math.ceil(sum(loads) / len(loads))
-        self.stored.task = Task.HAND_IN if orphans or few or uneven else Task.SAMPLE
-        self._send_theta(fleet, {rank: report for rank, report in reports.items() if report.HasField("sample")})
+        # The arms that it had beaten may have to come back.
+        lost_leader = not fleet.usable[fleet.leader or 0]
+        self.stored.task = Task.HAND_IN if orphans or few or uneven or lost_leader else Task.SAMPLE
+        self._send_theta(
+            fleet, [each for each in reports.values() if each.HasField("sample") and fleet.usable[each.arm]]
+        )
 
     def _alive(self, fleet: Fleet) -> Array:
         """The arms still in. If the last of them failed, those that they had beaten come back."""
         usable = fleet.usable
-        # An arm that is set aside is not eliminated, since it comes back if its witnesses prove to be at fault.
+        # An arm that is set aside has not been beaten, so it does not count as eliminated.
         self.holders[~usable & (self.holders != ELIMINATED)] = SHARED
         if (self.holders[usable] == ELIMINATED).all():
             self.holders[usable] = SHARED
@@ -159,7 +162,7 @@ class EliminationProtocol(Algorithm):
         """Eliminate the arms that did not survive the burn-in."""
 
     @abstractmethod
-    def _send_theta(self, fleet: Fleet, sampled: Reports) -> None:
+    def _send_theta(self, fleet: Fleet, sampled: list[EliminationReport]) -> None:
         """Send θ* with the next directive, and name the leader."""
 
     @abstractmethod
