@@ -46,7 +46,7 @@ def test_a_fault_in_a_spec_gets_one_line(text, message):
         ({"budget": "2,500"}, "write 2500 for one number"),
         ({"horizon": "100,000"}, "write 100000 for one number"),
         ({"arms": {"a": 0.1, "b": "x"}}, "arms has 'x', which should be a valid number"),
-        ({"arms": [1, 2]}, "arms has 1, which should be a valid string"),
+        ({"arms": [None]}, "an arm must be a string, a number or an Enum member"),
         ({"family": "f", "sigma": 1, "sigma_0": 0, "sigma_q": 1}, "equal to 1e-50$"),
         ({"spec": "arms.csv"}, "give it as --arms arms.csv"),
         ({"agents": []}, "combinations"),
