@@ -1,18 +1,128 @@
-"""Finding the best arm on a budget, and how often a search that stopped as sure was right."""
+"""Finding the best arm on a budget, beside other methods; how often a sure search was right; and the speed of calls."""
+
+import csv
+import importlib.util
+import math
+import random
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 
 import brigand
 from benchmarks.harness import table
 
-RUNS = 400
+RUNS, OPTUNA_RUNS = 400, 20
+BUDGETS = {"judged-53": (1_000, 2_000, 4_000), "classifiers-58": (2_000, 4_000, 8_000)}
+
+
+def halving(rewards, budget, rng, top=1):
+    """Successive halving (Karnin, Koren and Somekh, 2013), with all arms on the same cases."""
+    alive, met = np.arange(len(rewards)), 0
+    rounds = math.ceil(math.log2(len(rewards) / top))
+    for left in range(rounds, 0, -1):
+        more = min(max(budget // left // len(alive), 1), rewards.shape[1] - met)
+        met, budget = met + more, budget - more * len(alive)
+        order = np.lexsort((rng.random(len(alive)), -rewards[alive, :met].mean(axis=1)))
+        alive = alive[order[: max((len(alive) + 1) // 2, top)]]
+    return alive[:top]
+
+
+def ucb_e(rewards, budget, rng, top=1):
+    """Zhou et al. (2025), with a = 1: the arm with the largest mean + √(a/n) meets a case that it has not."""
+    shuffled, (arms, cases) = rng.permuted(rewards, axis=1), rewards.shape
+    met, sums, bounds = np.zeros(arms, int), np.zeros(arms), np.full(arms, np.inf)
+    for _ in range(budget):
+        arm = bounds.argmax()
+        sums[arm] += shuffled[arm, met[arm]]
+        met[arm] += 1
+        bounds[arm] = sums[arm] / met[arm] + met[arm] ** -0.5 if met[arm] < cases else -np.inf
+    return np.argsort(-sums / np.maximum(met, 1))[:top]
+
+
+def wilcoxon(rewards, budget, rng, top=1):
+    """Optuna's WilcoxonPruner with its defaults: a trial for each arm in turn, for as long as the budget lasts."""
+    import optuna
+
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    study, means = optuna.create_study(direction="maximize", pruner=optuna.pruners.WilcoxonPruner()), {}
+    for arm, own in enumerate(rewards):
+        trial, seen = study.ask(), []
+        for case in rng.permutation(len(own))[:budget].tolist():
+            seen.append(own[case])
+            trial.report(own[case], case)
+            # Asking after every case would take minutes a run.
+            if len(seen) % 10 == 0 and trial.should_prune():
+                break
+        study.tell(trial, np.mean(seen))
+        budget -= len(seen)
+        # A trial that was cut short counts only if none has met every case.
+        means[arm] = (len(seen) == len(own), np.mean(seen))
+        if not budget:
+            break
+    return sorted(means, key=means.get, reverse=True)[:top]
+
+
+def found(method, rewards, budget, top=1, runs=RUNS):
+    """The share of the best `top` arms that it names, with arms and cases shuffled in each run."""
+    means, shares = rewards.mean(axis=1), []
+    for rng in map(np.random.default_rng, range(runs)):
+        arms = rng.permutation(len(rewards))
+        named = arms[method(rewards[arms][:, rng.permutation(rewards.shape[1])], budget, rng, top)]
+        shares.append(np.mean(means[named] >= np.sort(means)[-top] - 1e-12))
+    return float(np.mean(shares))
+
+
+def matrix(path):
+    with path.open() as lines:
+        rows = list(csv.DictReader(lines))
+    (_, arms), (_, cases) = (np.unique([row[key] for row in rows], return_inverse=True) for key in ("arm", "case"))
+    rewards = np.zeros((arms.max() + 1, cases.max() + 1))
+    rewards[arms, cases] = [float(row["reward"]) for row in rows]
+    return rewards
+
+
+def recorded_tables(scenarios, folder):
+    """Each with its budgets. One is made here: prompts of like quality, on cases that differ far more."""
+    rng = np.random.default_rng(1)
+    odds = 0.35 * rng.normal(size=(50, 1)) + 1.5 * rng.normal(0.3, size=500)
+    odds += 0.6 * rng.normal(size=(50, 3)) @ rng.normal(size=(3, 500))
+    lines = (f"a{arm},c{case},{won:d}\n" for (arm, case), won in np.ndenumerate(rng.logistic(size=odds.shape) < odds))
+    (made := folder / "synthetic-50.csv").write_text("arm,case,reward\n" + "".join(lines))
+    given = [(scenarios / "cases" / f"{name}.csv", budgets) for name, budgets in BUDGETS.items() if scenarios]
+    return [*given, (made, (2_000, 4_000))]
+
+
+def on_budgets(tables):
+    for path, budgets in tables:
+        rewards = matrix(path)
+        for budget in budgets:
+            ours = brigand.simulate(arms=path, budget=[budget, budget * 4 // 5], runs=RUNS, seed=1)
+            shares = [
+                *(each.best_found for each in ours),
+                found(halving, rewards, budget),
+                found(ucb_e, rewards, budget),
+            ]
+            optuna = importlib.util.find_spec("optuna") and f"{found(wilcoxon, rewards, budget, runs=OPTUNA_RUNS):.0%}"
+            five = brigand.simulate(arms=path, budget=budget, top=5, runs=RUNS // 4, seed=1).top_found
+            fives = (f"{5 * share:.2f}" for share in (five, found(halving, rewards, budget, top=5)))
+            yield path.stem, budget, *(f"{share:.0%}" for share in shares), optuna or "not installed", *fives
+
+
+def stopped(label, runs, **options):
+    early = brigand.simulate(stop_at=0.95, runs=runs, seed=1, **options)
+    sure = [run for run in early.run_table if run["ending"] in ("sure", "cases")]
+    right, spent = (float(np.mean([run[key] for run in sure])) for key in ("best_found", "spent"))
+    return label, f"{len(sure) / runs:.1%}", f"{right:.1%}", spent
 
 
 def named(means):
     return {f"arm-{arm}": float(mean) for arm, mean in enumerate(means)}
 
 
-def rows(scenarios):
+def without_cases(scenarios):
     tables = [
         ("20 arms, 0.005 apart", named(0.6 - 0.005 * np.arange(20)), 200_000),
         ("3 arms: 0.51, 0.50, 0.50", named([0.51, 0.5, 0.5]), 200_000),
@@ -22,12 +132,55 @@ def rows(scenarios):
         tables[:0] = [("search-200", scenarios / "search-200.csv", budget) for budget in (20_000, 200_000)]
     for label, arms, budget in tables:
         whole = brigand.simulate(arms=arms, budget=budget, runs=RUNS, seed=1)
-        early = brigand.simulate(arms=arms, budget=budget, stop_at=0.95, runs=RUNS, seed=1)
-        sure = [run for run in early.run_table if run["ending"] == "sure"]
-        right, spent = (float(np.mean([run[key] for run in sure])) for key in ("best_found", "spent"))
-        yield label, budget, f"{whole.best_found:.1%}", f"{len(sure) / RUNS:.1%}", f"{right:.1%}", spent
+        yield label, budget, f"{whole.best_found:.1%}", *stopped(label, RUNS, arms=arms, budget=budget)[1:]
+
+
+def uneven_call(arm, pull):
+    """20 ms, or for 2% of calls a second."""
+    time.sleep(1 if random.Random(pull.index).random() < 0.02 else 0.02)
+    return random.random() < 0.5
+
+
+class Stopwatch:
+    """From the first call that a run stores, to its end. Agents take their start-up before that."""
+
+    def __init__(self):
+        self.first = self.last = None
+
+    def serving(self, server): ...
+
+    def starting(self, definition, number, of): ...
+
+    def news(self, news):
+        self.last = time.perf_counter(), news.spent
+        self.first = self.first or (self.last if news.spent else None)
+
+
+def calls_a_second(function, budget, concurrency):
+    with tempfile.TemporaryDirectory() as folder:
+        options = {"arms": list(map(str, range(50))), "agents": 4, "concurrency": concurrency, "budget": budget}
+        brigand.run(reward_fn=function, folder=folder, observer=(watch := Stopwatch()), **options)
+    return (watch.last[1] - watch.first[1]) / (watch.last[0] - watch.first[0])
+
+
+def speeds():
+    calls, started = 8_000, time.perf_counter()
+    with ThreadPoolExecutor(32) as pool:
+        list(pool.map(uneven_call, [""] * calls, [brigand.Pull("", {}, index) for index in range(calls)]))
+    pools = calls / (time.perf_counter() - started)
+    ours = calls_a_second(uneven_call, calls, 8)
+    yield "20 ms, and 2% of them 1 s; 32 slots", ours, f"{pools / ours:.2f} times a thread pool's time"
+    for budget in (100_000, 1_000_000):
+        yield f"no time; {budget:,} calls", calls_a_second(lambda arm: random.random() < 0.5, budget, 1), ""
 
 
 def figures(scenarios):
+    with tempfile.TemporaryDirectory() as folder:
+        tables = recorded_tables(scenarios, Path(folder))
+        header = ["Table", "Calls", "brigand", "with 0.8 of the calls", "halving", "UCB-E", "WilcoxonPruner"]
+        table(f"Search on cases, {RUNS} runs", [*header, "Of the top 5", "halving's"], on_budgets(tables))
+        sure = (stopped(path.stem, RUNS // 2, arms=path) for path, _ in tables)
+        table(f"Until sure, {RUNS // 2} runs", ["Table", "Ended", "Of those, right", "They spent"], sure)
     header = ["Table", "Budget", "Best found", "Stopped by `--stop-at 0.95`", "Of those, right", "They spent"]
-    table(f"Search, {RUNS} runs", header, rows(scenarios))
+    table(f"Search without cases, {RUNS} runs", header, without_cases(scenarios))
+    table("Calls stored", ["Calls take", "A second", "Beside a thread pool"], speeds())

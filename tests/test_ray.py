@@ -134,6 +134,23 @@ def test_a_reward_function_is_shipped_to_both_nodes_and_no_agent_stays(cluster, 
     eventually(lambda: not any(map(is_alive, notes)))
 
 
+@needs_ray
+def test_what_a_function_prints_and_logs_goes_to_standard_error(cluster, places):
+    Path("chatty.py").write_text(
+        "import logging, os, time\n"
+        "print('imported')\n"
+        "def score(arm, pull):\n"
+        "    os.write(1, b'chatter\\n')\n"
+        "    print('chatter', flush=True)\n"
+        "    logging.warning('judged %s', pull.case['arm'])\n"
+        "    time.sleep(0.3)\n"
+        "    return 1\n"
+    )
+    options = ("--arms", "a,b", "--cases", "arms.csv", "--reward-fn", "chatty:score", "--agents", 1, "--json")
+    done = cli("run", *options, "--ray", cluster.address)
+    assert json.loads(done.stdout)["spent"] == done.stderr.count("brigand: judged") == 8
+
+
 def is_alive(process):
     try:
         os.kill(process, 0)

@@ -1,6 +1,7 @@
 """Which arms a search pulls next: those that could change its answer, until it is sure."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -27,10 +28,14 @@ class SearchConstants:
     RIVAL_PULLS, WINNER_PULLS = 5, 150
     # With cases and no `stop_at`, an arm is a contender until it is ruled out this surely.
     CONTENDER_CONFIDENCE = 0.999
-    OPENING_SHARE, OPENING_CALLS = 0.25, 40
-    A = 1
-    LEAD = 1
-    CASE_GREED = 5
+    # With cases and a budget, the field narrows from this share of the arms to this many for each place in the top.
+    FIRST_FIELD, LAST_FIELD = 0.6, 1.5
+    # An arm's place in the field goes by its mean plus this many standard deviations.
+    OPTIMISM = 0.4
+    # Every arm first meets this many cases, if the budget allows.
+    OPENING_CASES = 3
+    # With no budget, the top goes this many times as far as its rivals, which are then ruled out sooner.
+    LEAD = 4
 
 
 @dataclass(frozen=True)
@@ -40,7 +45,25 @@ class Plan:
     sure: bool = False
 
 
-def searching_shares(posterior: Posterior, top: int, closed: Array, greed: float, power: float = 1) -> Array:
+@dataclass(frozen=True)
+class Standing:
+    """By arm: whether it may win, its pulls made or under way, and how many more it can have."""
+
+    usable: Array
+    given: Array
+    room: Array
+    # How much of the budget is gone, from 0 to 1, since the search began or was resumed.
+    progress: float = 0.0
+
+
+def _water_fill(given: Array, pace: Array, pulls: float) -> Array:
+    """So many more pulls, to the arms with the least given/pace, until those are level."""
+    order = np.argsort(given / pace)
+    level = ((pulls + given[order].cumsum()) / pace[order].cumsum()).min()
+    return np.asarray(np.maximum(level * pace - given, 0))
+
+
+def searching_shares(posterior: Posterior, top: int, closed: Array) -> Array:
     """Each arm is worth σ·φ(z): z is the normal score at which it would enter or leave the top, and σ its spread there.
 
     That is the leading term of the expected improvement on the leader or, for the leader, of the runner-up on it.
@@ -57,8 +80,8 @@ def searching_shares(posterior: Posterior, top: int, closed: Array, greed: float
     bar, width = np.where(inside, bars[1], bars[0]), posterior.location_scale()[1]
     spread = np.maximum(posterior.to_score(bar + width / 2) - posterior.to_score(bar - width / 2), 1e-300)
     # When even the nearest is far, small differences in z would give a whole step to one arm.
-    log_worth = power * np.log(spread) - squares / max(squares.min(), 2)
-    shares = np.exp(greed * (log_worth - log_worth.max()))
+    log_worth = np.log(spread) - squares / max(squares.min(), 2)
+    shares = np.exp(SearchConstants.GREED * (log_worth - log_worth.max()))
     return np.asarray(shares / shares.sum())
 
 
@@ -68,7 +91,7 @@ class Planner:
         self.model, self.priors = reward_model(settings), Priors(definition)
         self._definition = definition
         self._tie_order = random_stream(settings.seed, COORDINATOR, 2**34).permutation(len(definition.arms))
-        self.top, self._cases = settings.top or 1, len(definition.cases.names)
+        self.top = settings.top or 1
         self.budget = settings.budget or settings.agents * settings.horizon
 
     def posterior(self, evidence: Evidence) -> Posterior:
@@ -77,64 +100,70 @@ class Planner:
     def ranking(self, evidence: Evidence, usable: Array) -> Array:
         """The usable arms that have been tried, best first."""
         posterior = self.posterior(evidence)
-        if not len(arms := self._best_first(posterior, usable & (evidence.pulls > 0))):
+        if not len(arms := self._best_first(posterior.mean, usable & (evidence.pulls > 0))):
             return arms
         best = best_arm(self._definition, evidence, posterior, arms)
         return np.array([best, *arms[arms != best]])
 
-    def _best_first(self, posterior: Posterior, eligible: Array) -> Array:
+    def _best_first(self, scores: Array, eligible: Array) -> Array:
         arms = self._tie_order[eligible[self._tie_order]]
-        return np.asarray(arms[np.argsort(-posterior.mean[arms], kind="stable")])
+        return np.asarray(arms[np.argsort(-scores[arms], kind="stable")])
 
     def step_size(self, spent: int, arms: int) -> float:
         return min(max(SearchConstants.GROWTH * spent, arms), self.budget / SearchConstants.FEWEST_STEPS)
 
-    def plan(
-        self, evidence: Evidence, usable: Array, size: float, given: Array, room: Array, fit: PairedFit | None = None
-    ) -> Plan:
-        """About `size` pulls. By arm, `given` counts those made or under way, and `room` those that can still be."""
-        posterior = self.posterior(evidence)
-        made = evidence.pulls if fit is None else fit.raw.pulls
+    def plan(self, evidence: Evidence, standing: Standing, size: float, fit: PairedFit | None = None) -> Plan:
+        """About `size` pulls. With cases, `evidence` is the `fit`'s."""
+        usable, given, room = standing.usable, standing.given, standing.room
+        posterior, made = self.posterior(evidence), fit.raw.pulls if fit else evidence.pulls
         # Every arm is tried before any is favoured.
-        owed = np.minimum(np.maximum(self._opening(int(usable.sum())) - given, 0), room) * usable
-        if owed.any():
+        opening = min(SearchConstants.OPENING_CASES, max(self.budget // len(given) // 4, 1)) if fit else 1
+        if (owed := np.clip(opening - given, 0, room) * usable).any():
             return Plan(owed)
-        top = self._best_first(posterior, usable & (made > 0))[: self.top]
-        wanted = usable.copy()
-        if len(top) and (self.settings.HasField("stop_at") or fit):
-            wanted = usable & ~self._ruled_out(evidence, top, made.sum(), fit)
-            if not wanted.sum() > len(top):
-                owed = np.minimum(np.maximum(self._least_to_stop(top, len(made)) - given, 0), room) * usable
-                if owed.any():
+        top, contenders = self._best_first(posterior.mean, usable & (made > 0))[: self.top], usable
+        if len(top) == min(self.top, usable.sum()) and (self.settings.HasField("stop_at") or fit):
+            contenders = usable & ~self._ruled_out(evidence, top, made.sum(), fit)
+            if contenders.sum() == len(top):
+                if (owed := np.clip(self._least_to_stop(top, len(made)) - given, 0, room) * usable).any():
                     return Plan(owed)
                 if self.settings.HasField("stop_at"):
                     return Plan(None, sure=True)
-        arms = np.flatnonzero(wanted)
-        if not room[arms].any():
+        if not room[contenders].any():
             return Plan(None)
-        # Calls that are under way will narrow the beliefs, whatever they show.
-        coming = (np.maximum(given, 1) / np.maximum(made, 1))[arms]
         beliefs = [posterior]
-        if self.priors.from_family:  # A family's prior guides only half the pulls, since it may be wrong.
+        if self.priors.from_family:  # Its prior guides only half the pulls, since it may be wrong.
             beliefs.append(self.model.posterior(evidence, fitted_priors(self.model, evidence)))
-        greed, power = (SearchConstants.CASE_GREED, SearchConstants.A) if fit else (SearchConstants.GREED, 1)
-        pulls = np.zeros(len(made))
-        for belief in beliefs:
-            narrowed = belief[arms].with_variance_floor().sharpened(coming)  # type: ignore[arg-type]
-            pulls[arms] += size / len(beliefs) * searching_shares(narrowed, self.top, room[arms] <= 0, greed, power)
-        if fit and len(top):
-            # The top goes furthest, since a rival's calls tell most on cases that the top has met.
-            rivals = pulls > 0.02 * size
-            rivals[top] = False
-            depth = SearchConstants.LEAD * (given + pulls)[rivals].max(initial=0)
-            pulls[top] = np.maximum(pulls[top], np.minimum(depth - given[top], size))
-            pulls *= size / pulls.sum()
-        return Plan(np.minimum(pulls, room))
+        if fit:
+            plans = [self._abreast(belief, contenders, top, standing, size) for belief in beliefs]
+        else:
+            plans = [size * self._shares(belief, contenders, standing, made) for belief in beliefs]
+        return Plan(np.minimum(np.mean(plans, axis=0), room))
 
-    def _opening(self, arms: int) -> float:
-        if not self._cases:
-            return 1
-        return max(min(SearchConstants.OPENING_SHARE * self.budget // arms, SearchConstants.OPENING_CALLS), 1)
+    def _shares(self, posterior: Posterior, contenders: Array, standing: Standing, made: Array) -> Array:
+        arms, shares = np.flatnonzero(contenders), np.zeros(len(made))
+        # Calls that are under way will narrow the beliefs, whatever they show.
+        coming: Any = (np.maximum(standing.given, 1) / np.maximum(made, 1))[arms]
+        narrowed = posterior[arms].with_variance_floor().sharpened(coming)
+        shares[arms] = searching_shares(narrowed, self.top, standing.room[arms] <= 0)
+        return shares
+
+    def _abreast(self, posterior: Posterior, contenders: Array, top: Array, standing: Standing, size: float) -> Array:
+        """A field of arms goes through the cases side by side, and those that are behind catch up first.
+
+        With a budget, the field narrows as in successive halving (Karnin, Koren and Somekh, 2013), but smoothly, and
+        an arm that has left it comes back if the others turn out worse. Without, it is every contender.
+        """
+        field, pace = contenders & (standing.room > 0), np.ones(len(contenders))
+        if self.settings.budget:
+            first, last = SearchConstants.FIRST_FIELD * standing.usable.sum(), SearchConstants.LAST_FIELD * self.top
+            width = max(round(first * (last / first) ** standing.progress), self.top + 1)
+            promise = posterior.mean + SearchConstants.OPTIMISM * np.sqrt(posterior.variance)
+            arms = self._best_first(promise, field)[:width]
+        else:
+            arms, pace[top] = np.flatnonzero(field), SearchConstants.LEAD
+        pulls = np.zeros(len(field))
+        pulls[arms] = _water_fill(standing.given[arms], pace[arms], size)
+        return pulls
 
     def _ruled_out(self, evidence: Evidence, top: Array, calls: float, fit: PairedFit | None) -> Array:
         """The arms that every arm of the top beats."""

@@ -6,7 +6,7 @@ import numpy as np
 
 from brigand.common.algorithms.interface import Fleet
 from brigand.common.algorithms.pooled import Pooled
-from brigand.common.algorithms.search.planner import Planner
+from brigand.common.algorithms.search.planner import Planner, Standing
 from brigand.common.stats.evidence import Array
 from brigand.proto.experiment_pb2 import Definition
 
@@ -20,7 +20,7 @@ class Search(Pooled):
         settings, planner, spent, evidence = self.settings, self._planner, fleet.spent, fleet.evidence
         left = min(planner.budget - spent, (settings.horizon - fleet.clock) * len(fleet.ranks))
         size = planner.step_size(spent, len(arms))
-        plan = planner.plan(evidence, fleet.usable, size, evidence.pulls, np.full(self.arms, np.inf))
+        plan = planner.plan(evidence, Standing(fleet.usable, evidence.pulls, np.full(self.arms, np.inf)), size)
         if plan.pulls is None:
             fleet.end("sure")
         elif left <= 0:

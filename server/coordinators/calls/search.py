@@ -8,7 +8,7 @@ import numpy as np
 
 from brigand.common import limits
 from brigand.common.algorithms.search.paired import PairedFit, Results
-from brigand.common.algorithms.search.planner import Plan, Planner
+from brigand.common.algorithms.search.planner import Plan, Planner, Standing
 from brigand.common.algorithms.search.schedule import CaseOrder, NoCases
 from brigand.common.results import Result
 from brigand.common.results_builder import Estimates
@@ -173,7 +173,10 @@ class SearchCoordinator(CallsCoordinator):
         room[list(dispatcher.breaker.arms)] = 0
         left = self._calls_left() - len(granting)
         size = max(min(max(self.planner.step_size(self.spent, int(usable.sum())), least), left), 1)
-        self._plan = self.planner.plan(fit.evidence if fit else self.totals, usable, size, order.given, room, fit)
+        # A budget beyond every arm on every case would never be seen to run down.
+        gone = self.spent + dispatcher.outstanding - self.calls.first_row
+        standing = Standing(usable, order.given, room, gone / max(gone + min(left, order.room.sum()), 1))
+        self._plan = self.planner.plan(fit.evidence if fit else self.totals, standing, size, fit)
         self._planned_at = len(self.log)
         if (wanted := self._plan.pulls) is not None and left > 0:
             counts = apportion(wanted / wanted.sum(), min(max(round(wanted.sum()), 1), left), self._rng)
