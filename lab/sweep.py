@@ -16,7 +16,7 @@ from brigand.common.errors import InputError
 from brigand.common.spec.definition import define
 from brigand.common.spec.options import Spec, SpecFile, comma_separated
 from brigand.common.spec.tables.arms import ArmsTable
-from brigand.common.spec.validation import gather_options, validated
+from brigand.common.spec.validation import check_effects, gather_options, validated
 from brigand.proto.experiment_pb2 import Definition
 
 LISTABLE = ("algorithm", "agents", "horizon", "budget", "delay_ms", "rounds", "method", "rule")
@@ -70,6 +70,7 @@ def combinations(
     )
     if chosen[0][0].live:
         raise InputError("live traffic is served by brigand.Agent, and cannot be run or simulated")
+    check_effects("simulate" if simulated else "run", options, origins)
     for rule in {each.rule for each, _ in chosen if each.rule}:
         allow_rule(rule)
     for algorithm in {each.algorithm for each, _ in chosen}:

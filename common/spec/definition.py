@@ -1,5 +1,6 @@
 """From a spec and its arms to the definitions of experiments, and the checks that any definition must pass."""
 
+import logging
 import secrets
 from collections import Counter
 from collections.abc import Sequence
@@ -21,6 +22,8 @@ from brigand.common.stats.packing import checked_pulls, pack_counts
 from brigand.common.stats.reward_models import reward_model
 from brigand.proto.experiment_pb2 import Column, Definition
 from brigand.proto.families_pb2 import Hyperparameters
+
+log = logging.getLogger(__name__)
 
 
 def define(name: str, spec: Spec, table: ArmsTable) -> Definition:
@@ -47,6 +50,8 @@ def define(name: str, spec: Spec, table: ArmsTable) -> Definition:
         m2 = (high - low) ** 2 * successes * (1 - successes / np.maximum(trials, 1))
         history = Evidence(trials, low * trials + (high - low) * successes, m2)
         definition.history.CopyFrom(pack_counts(np.arange(len(trials)), history))
+    elif spec.live and table.means:
+        log.warning("%s: means alone are passed over; to start from history, give successes and trials", name)
     if not real:
         # Successes over trials is a share of the range, whereas a mean is in the rewards' own units.
         definition.means.extend(low + (high - low) * mean if table.trials else mean for mean in table.means or [])

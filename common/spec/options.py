@@ -193,7 +193,8 @@ class ExperimentOptions(FamilyOptions):
             "reward_window, min_share and control are for live traffic, which has no agents, horizon or budget": (
                 for_traffic and not self.live
             ),
-            "live traffic has no agents, horizon or budget": self.live and (self.searches or self.horizon),
+            "live traffic has no agents, horizon or budget": self.live
+            and (self.searches or self.horizon or self.agents),
             "with a reward_window silence counts as 0, so reward_range must include 0": (
                 self.reward_window and not low <= 0 <= high
             ),

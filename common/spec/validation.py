@@ -1,6 +1,7 @@
 """Options as users give them, from a file, flags or Python: gathered and checked, with one line for any fault."""
 
 import difflib
+import logging
 import os
 import re
 import tomllib
@@ -17,6 +18,8 @@ from brigand.common.spec.arm_names import name_of
 from brigand.common.spec.options import FamilyOptions, Spec, SpecFile, TableInMemory, comma_separated
 from brigand.common.spec.tables.sources import SUFFIXES, is_table
 from brigand.common.spec.tables.text import normalize_name, read_text
+
+log = logging.getLogger(__name__)
 
 Model = TypeVar("Model", bound=FamilyOptions)
 _adapter: Callable[[type], TypeAdapter[Any]] = cache(TypeAdapter)
@@ -83,11 +86,35 @@ def gather_options(spec: SpecFile, options: Mapping[str, Any]) -> tuple[dict[str
     return from_file | given, {key: place for key, place in origins.items() if key not in given}
 
 
+def check_effects(command: str, options: Mapping[str, Any], origins: Mapping[str, str]) -> None:
+    """Refuse an option that would do nothing. A spec file may serve several commands, so its keys get a warning."""
+    simulated = command == "run" and not (options.get("reward_fn") or options.get("server"))
+    for key, declared in Spec.__dataclass_fields__.items():
+        commands = declared.metadata.get("commands")
+        if not commands or key not in options or (declared.default is not None and options[key] == declared.default):
+            continue
+        # A reward function tells `create` that rewards will be real.
+        if command not in commands and (command, key) != ("create", "reward_fn"):
+            why = f"is not for `brigand {command}`, but for {' and '.join(commands)}"
+        elif simulated and key in ("concurrency", "retries", "pull_timeout"):
+            why = "is for real calls, and there is no reward_fn"
+        elif options.get("live") and key in ("retries", "pull_timeout", "lease", "patience", "resume", "reward_fn"):
+            why = "is not for live traffic"
+        else:
+            continue
+        if key not in origins:
+            raise InputError(f"{key} {why}; leave it out")
+        log.warning("%s: %s %s, so it is passed over", origins[key], key, why)
+
+
 def spec_for_server(options: dict[str, Any], origins: dict[str, str]) -> Spec:
     """For `create`. A pooled experiment that is given no size is for live traffic."""
     sized = options.keys() & {"agents", "horizon", "budget", "stop_at", "tolerance", "top", "cases", "rounds"}
     pooled = options.get("algorithm") == "pooled" or options.keys() & {"reward_window", "min_share", "control"}
-    return validated(Spec, {"live": bool(pooled and not sized)} | options, origins)
+    options = {"live": bool(pooled and not sized)} | options
+    spec = validated(Spec, options, origins)
+    check_effects("create", options, origins)
+    return spec
 
 
 def _read_options(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
