@@ -57,7 +57,7 @@ class LiveView(View):
                 if result.changes:
                     yield "last change", f"{_moved(result.changes[-1])} at {_when(result.changes[-1]['time'])}"
                 if result.get("overall_lift"):
-                    yield "lift", f"{_lift(result.overall_lift)} for all traffic, against {clipped(result.control)}"
+                    yield "lift", f"{_lift(result.overall_lift)} so far, for all traffic against {clipped(result.control)}"
                 yield from context.figures(result)
             elif label != "regret":
                 yield label, text
@@ -66,7 +66,7 @@ class LiveView(View):
         result = self.result
         columns = {"share now": lambda arm: _share(result.shares[arm])}
         if "lift" in result:
-            columns["lift"] = lambda arm: "control" if arm == result.control else _lift(result.lift[arm])
+            columns["lift so far"] = lambda arm: "control" if arm == result.control else _lift(result.lift[arm])
         return columns
 
     def arm_row(self, arm: str) -> Row:

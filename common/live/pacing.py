@@ -15,7 +15,7 @@ class Pace:
     # And at once if the rewards' surprise, less what chance gives each time, adds up to this many nats.
     ALARM, ALLOWANCE = 4.0, 0.7
     # The rewards are looked at once a tick, but within these numbers of decisions, and within this time.
-    FEWEST, MOST, LONGEST_S = 4, 8192, 600.0
+    FEWEST, MOST, LONGEST_S = 4, 16_384, 600.0
 
 
 class Pacing:

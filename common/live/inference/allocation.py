@@ -15,8 +15,8 @@ from brigand.common.stats.priors import Priors
 class Exploration:
     # A small chance that a neglected arm has become the best counts this many times, since finding that out pays for
     # long after. With 1, an arm that rises from 20% to 45% past a leader at 35% costs twice the regret.
-    FAR, NEAR = 1.0, 1.0
-    DOUBT, SMALL = 5.0, 0.003
+    FAR, NEAR = 1.0, 0.5
+    DOUBT, SMALL = 8.0, 0.003
     # Among more arms than this, only those with the most traffic are suspected of change.
     MOST_DOUBTED = 1024
     # Lists of up to this many arms are shared out by so many joint draws, which is ten times quicker than quadrature.

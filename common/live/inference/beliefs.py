@@ -37,6 +37,9 @@ class ArmState(NamedTuple):
     upsets: Array
     # When it last changed, in seconds.
     changed: Array
+    # Its last belief that was not in doubt: the centre on the link less the level, and the width there.
+    settled: Array
+    settled_width: Array
 
 
 class Present(NamedTuple):

@@ -39,6 +39,8 @@ class Hazard:
     MEMORY = 3e7
     # A change has lasted at least this many decisions, as far as the chance of its undoing goes.
     SHORTEST = 1000.0
+    # A belief worth this many pulls is one that an arm may go back to.
+    ESTABLISHED = 100.0
     # The widths of REDRAWN and NUDGED, as multiples of the arms' spread, and the least spread in natural steps.
     BEHIND = 0.7
     KEPT, LONG_SHOTS = 10, 0.25
@@ -61,7 +63,7 @@ class Hypotheses(NamedTuple):
     # When the change was, in seconds and in decisions.
     time: Array
     born: Array
-    # The belief before the change: its centre on the link less the level, and its width there; 0 if there was none.
+    # The belief that it may go back to: the centre on the link less the level, and the width; 0 if there is none.
     before: Array
     before_width: Array
 
@@ -125,7 +127,11 @@ def with_newborn(
     total = expected.sum(axis=1, keepdims=True)
     rows.chance[:] = expected / (1 + total)
     rows.m2[:], rows.seen_at[:], rows.kind[:] = noise[:, None] * np.maximum(rows.worth - 1, 0), level, KINDS
-    rows.before[:], rows.before_width[:] = (link - level)[:, None], width[:, None]
+    # A hypothesis with few rewards of its own may be no more than a blurred first sight of the same change.
+    passing = (top.before_width > 0) & (top.worth < Hazard.ESTABLISHED)
+    passing = passing[:, None] & (KINDS != Kind.BACK)
+    rows.before[:] = np.where(passing, top.before[:, None], (link - level)[:, None])
+    rows.before_width[:] = np.where(passing, top.before_width[:, None], width[:, None])
     rows.time[:] = rows.born[:] = rows.paired[:] = 0
     both = np.concatenate([table, new], axis=2)
     both[0, :, : table.shape[2]] /= 1 + total

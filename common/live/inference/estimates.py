@@ -92,7 +92,8 @@ def estimates(
         # Rewards that have all had one sign, as times and prices have, are taken to keep it.
         means = np.clip(means, *extremes)
         least, most = 0 if extremes[0] >= 0 else least, 0 if extremes[1] <= 0 > extremes[0] else most
-    loss = expected_losses(posterior[active])[active.searchsorted(leader)] * scale.unit
+    missed = chance[:, 1:] * np.maximum(scale.inverse(centre[:, 1:]) - scores[leader], 0) * (gaps[:, None] > 1e-300)
+    loss = (expected_losses(posterior[active])[active.searchsorted(leader)] + missed[active].sum()) * scale.unit
     return Estimates(
         leader, np.where(pulled, means, np.nan), intervals.clip(least, most), p_best.round(12), float(loss)
     )

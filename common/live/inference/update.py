@@ -59,6 +59,7 @@ class _Update:
 
     def run(self) -> None:
         beliefs, state, arms, count = self.beliefs, self.state, self.arms, self.count
+        self._note_settled()
         beliefs.decisions += count
         beliefs.level.wander(count)
         recency = count / (count + min(Learning.MEMORY, beliefs.decisions - count))
@@ -87,6 +88,14 @@ class _Update:
             self._learn_from_pairs(score)
         for arm in arms[(table[0] * (Hypotheses(*table).kind != SETTLED)).sum(axis=1) > Learning.SURE]:
             self._announce(arm)
+
+    def _note_settled(self) -> None:
+        arms = self.arms[Hypotheses(*self.beliefs.hypotheses).kind[self.arms, 0] == SETTLED]
+        mean, noise = self.present.mean[arms], self.present.noise[arms]
+        self.state.settled[arms] = self.scale.link(mean) - self.beliefs.level.value
+        self.state.settled_width[arms] = (
+            self.present.worth[arms] * self.scale.information(mean, noise) + 1e-100
+        ) ** -0.5
 
     def _weigh(self, rows: Hypotheses) -> None:
         """Bayes's rule, jointly for the level's speed and each arm's hypotheses. Moves them all to the new level."""
@@ -203,8 +212,8 @@ class _Update:
         """Note a change that has become sure. Its hypotheses are then settled, so that it is noted once."""
         beliefs, scale, level = self.beliefs, self.scale, self.beliefs.level.value
         rows, top = Hypotheses(*beliefs.hypotheses[:, arm]), Hypotheses(*beliefs.hypotheses[:, arm, :1])
-        before, noise = scale.inverse(top.before + level), self.present.noise[arm]
-        unsure = top.before_width**2 + Walk.LAG * beliefs.level.variance * self.present.step**2
+        before, noise = scale.inverse(self.state.settled[[arm]] + level), self.present.noise[[arm]]
+        unsure = self.state.settled_width[arm] ** 2 + Walk.LAG * beliefs.level.variance * self.present.step**2
         pulls = 1 / (1 / top.worth + unsure * scale.information(before, noise))
         if 2 * pulls * scale.divergence(top.mean, before, noise) < Learning.SIGNIFICANT**2:
             return
