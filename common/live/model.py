@@ -202,10 +202,10 @@ class LiveModel:
         return floors
 
     def _eligible(self, among: Iterable[str]) -> Array:
-        arms = sorted({self._arm_of_name[name] for name in among if name in self._arm_of_name})
+        arms = {*map(self._arm_of_name.get, among)} - {None}
         if not arms:
             raise InputError(f"among must list at least one arm of {self.definition.name} that is not retired")
-        return np.array(arms)
+        return np.sort(np.fromiter(arms, np.int64, len(arms)))
 
     def view(self, now: float) -> bytes:
         """What an agent needs in order to decide, and to go on learning by itself."""

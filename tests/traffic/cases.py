@@ -79,15 +79,18 @@ def swing_in_a_window(seed):
     return _swing(seed, 4, 48, reward_window=7 * DAY)
 
 
-def _late(seed, rates, delays):
-    replay = Replay(len(rates), seed, reward_window=DAY)
-
-    def conversions(arms):
+def _conversions(replay, rates, delays):
+    def outcome(arms):
         late = replay.rng.exponential(np.take(delays, arms))
         return np.where(replay.clicks(rates)(arms) & (late < DAY), 1, np.nan), late
 
+    return outcome
+
+
+def _late(seed, rates, delays):
+    replay = Replay(len(rates), seed, reward_window=DAY)
     for _ in range(15):
-        replay.run(2 * HOUR, 1, conversions, most=1200)
+        replay.run(2 * HOUR, 1, _conversions(replay, rates, delays), most=1800)
         yield replay, np.multiply(rates, -np.expm1(-DAY / np.array(delays)))
 
 
@@ -99,6 +102,18 @@ def late(seed):
 def unequally_late(seed):
     """6% six hours late, against 4% ten minutes late."""
     return _late(seed, [0.06, 0.04], [6 * HOUR, 600])
+
+
+def newcomer(seed):
+    """4% and 5%, six hours late with a window of a day; after 30 hours an arm of 7% is added."""
+    replay, rates = Replay(3, seed, reward_window=DAY), np.array([0.04, 0.05, 0.07])
+    replay.model.adopt(replay.model.definition, retired=[2])
+    for _ in range(5):
+        replay.run(6 * HOUR, 1, _conversions(replay, rates, [6 * HOUR] * 3), most=3600)
+    replay.model.adopt(replay.model.definition)
+    for _ in range(12):
+        replay.run(2 * HOUR, 1, _conversions(replay, rates, [6 * HOUR] * 3), most=1800)
+        yield replay, rates * -np.expm1(-4)
 
 
 def hanging(seed):
@@ -167,7 +182,7 @@ CASES = {
     case.__name__: case
     for case in (
         *(outage, slowdown, outlier, baskets, rare_baskets, swing, swing_of_two, swing_in_a_window),
-        *(late, unequally_late, hanging, forced, desktops, row, random_lists),
+        *(late, unequally_late, newcomer, hanging, forced, desktops, row, random_lists),
     )
 }
 

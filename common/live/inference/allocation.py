@@ -13,14 +13,17 @@ from brigand.common.stats.priors import Priors
 
 
 class Exploration:
-    # A small chance that a neglected arm has become the best counts this many times, since finding that out pays for
-    # long after. With 1, an arm that rises from 20% to 45% past a leader at 35% costs twice the regret.
-    FAR, NEAR = 1.0, 0.5
-    DOUBT, SMALL = 8.0, 0.003
+    # Finding a large rise pays for long after and takes few pulls, and ruling out a small one takes very many. So the
+    # chance that a neglected arm has become the best counts from NEAR times, if it would only just be, to FAR times,
+    # if it might be by a natural step. As that chance passes SMALL, it counts for what it is. Counted once throughout,
+    # a rise from 20% to 45% past a leader at 35% costs half as much again; 8 times throughout, so do steady arms.
+    NEAR, FAR, SMALL = 0.5, 8.0, 0.003
     # Among more arms than this, only those with the most traffic are suspected of change.
     MOST_DOUBTED = 1024
-    # Lists of up to this many arms are shared out by so many joint draws, which is ten times quicker than quadrature.
-    SHORT_LIST, DRAWS, SHARPNESS = 128, 256, 1.25
+    # A list is shared out by this many joint draws, which is ten times quicker than quadrature, and as sharpened.
+    DRAWS, SHARPNESS = 256, 1.25
+    # Up to this many arms have independent draws.
+    ROWS = 2048
     # In a list, an arm keeps the share that it has among all arms, up to this. That carries the doubt over.
     MOST_FLOOR = 0.01
 
@@ -28,26 +31,27 @@ class Exploration:
 @cache
 def _normal_draws() -> Array:
     """Rows that are each the same quantiles in another order."""
-    quantiles = ndtri((np.arange(Exploration.DRAWS) + 0.5) / Exploration.DRAWS)
-    return np.random.default_rng(0).permuted(np.tile(quantiles, (4 * Exploration.SHORT_LIST, 1)), axis=1)
+    quantiles = ndtri((np.arange(Exploration.DRAWS) + 0.5) / Exploration.DRAWS).astype(np.float32)
+    return np.random.default_rng(0).permuted(np.tile(quantiles, (Exploration.ROWS, 1)), axis=1)
 
 
-def with_doubt(
-    shares: Array, chance: Array, centre: Array, width: Array, boost: float = 1.0, step: float = 1.0
-) -> Array:
+def with_doubt(shares: Array, chance: Array, centre: Array, width: Array, step: float | None = None) -> Array:
     """Mix `shares`, which suppose that each arm's first hypothesis is true, with what its others would give it.
 
     Rows are arms, and each hypothesis is a normal belief on an axis where more is better. To first order in the
-    doubt, an arm is best under another hypothesis if it then beats the best of the other arms.
+    doubt, an arm is best under another hypothesis if it then beats the best of the other arms. Given the axis's
+    natural `step`, these chances are weighted as is best for exploring.
     """
     second, first = np.argsort(centre[:, 0] - width[:, 0])[-2:]
     rival = np.full(len(shares), first)
     rival[first] = second
-    wins = ndtr((centre[:, 1:] - centre[rival, :1]) / np.hypot(width[:, 1:], width[rival, :1]))
-    gained = (chance[:, 1:] * wins).sum(axis=1)
-    reach = np.clip((centre[:, 1:] + width[:, 1:] - centre[rival, :1]) / (Exploration.FAR * step), 0, 1)
-    far = (chance[:, 1:] * wins * reach**2).sum(axis=1)
-    mixed = chance[:, 0] * shares + gained * Exploration.NEAR + far * (boost - 1) / (1 + far / Exploration.SMALL)
+    lead = centre[:, 1:] - centre[rival, :1]
+    wins = chance[:, 1:] * ndtr(lead / np.hypot(width[:, 1:], width[rival, :1]))
+    gained = explored = wins.sum(axis=1)
+    if step:
+        far = (wins * np.clip((lead + width[:, 1:]) / step, 0, 1) ** 2).sum(axis=1)
+        explored = Exploration.NEAR * gained + far * (Exploration.FAR - 1) / (1 + far / Exploration.SMALL)
+    mixed = chance[:, 0] * shares + explored
     mixed[first] = (chance[first, 0] + gained[first]) * shares[first]
     mixed[second] += max(shares[first] - mixed[first], 0)
     return np.asarray(mixed / mixed.sum())
@@ -58,7 +62,7 @@ class Allocation:
 
     def __init__(self, beliefs: Beliefs, priors: Priors, slots: Array, active: Array) -> None:
         scale, present = beliefs.scale, beliefs.present
-        self._model, self._turn = scale.model, int(beliefs.decisions)
+        self._model, self._turn, self._lists = scale.model, int(beliefs.decisions), 0
         worth, m2 = present.worth, present.m2
         if coupled := len(beliefs.pairs):
             joint = beliefs.joint_precision(present.mean, worth, Hypotheses(*beliefs.hypotheses).paired[:, 0])
@@ -70,21 +74,23 @@ class Allocation:
         if scale.linear and scale.unit != 1 and self.priors is not None and self.priors.learned:
             self.priors = None  # It is in another unit.
 
-        self.shares, self._joint = np.zeros(len(slots)), None
+        self.shares, self._draws = np.zeros(len(slots)), np.zeros(0)
         self.shares[active] = self._thompson(active)
         if coupled:
             information = scale.information(present.mean, present.noise)
             sharpness = np.sqrt(information / scale.slope(present.mean))
             joint = (joint * np.outer(sharpness, sharpness))[np.ix_(slots, slots)]
-            self._joint = self._joint_draws(
+            self._draws = self._joint_draws(
                 joint, scale.sign * scale.link(present.mean)[slots], (worth * information)[slots]
             )
-            self.shares[active] = self.among(active)
+            self.shares[active] = self._counted(
+                self._draws[active], np.minimum(self.shares[active], Exploration.MOST_FLOOR)
+            )
         if len(active) > 1 and beliefs.watching:
             if len(active) > Exploration.MOST_DOUBTED:
                 active = active[np.argsort(-self.shares[active])[: Exploration.MOST_DOUBTED]]
             held, bells = self.shares[active].sum(), beliefs.bells(slots[active])
-            self.shares[active] = held * with_doubt(self.shares[active] / held, *bells, Exploration.DOUBT, present.step)
+            self.shares[active] = held * with_doubt(self.shares[active] / held, *bells, present.step)
 
     def _thompson(self, arms: Array) -> Array:
         if len(arms) == len(self.evidence):
@@ -106,21 +112,33 @@ class Allocation:
         covariance = np.linalg.inv(precision + np.diag(np.maximum(1 / width**2 - alone, 0)))
         centre = centre + covariance @ ((with_prior - centre) * np.maximum(1 / width**2, alone))
         variances, axes = np.linalg.eigh(covariance / Exploration.SHARPNESS)
-        noise = _normal_draws()[self._turn % Exploration.SHORT_LIST :][: len(centre)]
+        noise = self._noise(np.arange(len(centre)))
         return np.asarray(centre[:, None] + (axes * np.sqrt(np.abs(variances))) @ noise)
+
+    def _noise(self, arms: Array) -> Array:
+        return np.asarray(_normal_draws()[(arms + self._turn) % Exploration.ROWS])
+
+    def _independent_draws(self, arms: Array) -> Array:
+        centre, width = (row[arms, None] for row in self._bells)
+        return np.asarray(centre - centre.max() + self._noise(arms) * (width / Exploration.SHARPNESS**0.5))
+
+    @cached_property
+    def _floors(self) -> Array:
+        return np.minimum(self.shares, Exploration.MOST_FLOOR)
 
     def among(self, arms: Array) -> Array:
         """The shares if only these may be chosen."""
-        if self._joint is not None:
-            shares = np.bincount(self._joint[arms].argmax(axis=0), None, len(arms)) / Exploration.DRAWS
-        elif len(arms) <= Exploration.SHORT_LIST:
-            (centre, width), self._turn = self._bells, (self._turn + 37) % (3 * Exploration.SHORT_LIST)
-            noise = _normal_draws()[self._turn : self._turn + len(arms)].T
-            best = (centre[arms] + noise * (width[arms] / Exploration.SHARPNESS**0.5)).argmax(axis=1)
-            shares = np.bincount(best, None, len(arms)) / Exploration.DRAWS
-        else:
-            shares = self._thompson(arms)
-        shares = np.maximum(shares, np.minimum(self.shares[arms], Exploration.MOST_FLOOR))
+        if len(arms) > Exploration.ROWS:
+            return self._thompson(arms)
+        self._lists += 1
+        if not len(self._draws) and self._lists * len(arms) > len(self.shares) <= Exploration.ROWS:
+            self._draws = self._independent_draws(np.arange(len(self.shares)))
+        draws = self._draws.take(arms, axis=0) if len(self._draws) else self._independent_draws(arms)
+        return self._counted(draws, self._floors[arms])
+
+    @staticmethod
+    def _counted(draws: Array, floors: Array) -> Array:
+        shares = np.maximum(np.bincount(draws.argmax(axis=0), None, len(draws)) / Exploration.DRAWS, floors)
         return np.asarray(shares / shares.sum())
 
 
