@@ -1,6 +1,6 @@
 """Rewards under a window: how late they come, and so how far a decision's silence counts while its window is open.
 
-The delay has a piecewise constant density over bins that double in length. A bin's mass is the rewards that came in
+The delay has a piecewise constant density over bins, two for each doubling. A bin's mass is the rewards that came in
 it, over the decisions that have lived through it.
 """
 
@@ -12,16 +12,18 @@ from brigand.common.live.tally import FIRST_DELAY, TICK_S, Tally
 from brigand.common.stats.evidence import Array
 from brigand.common.stats.reward_models import Bounded, RewardModel
 
-MOST_BINS = 14
+MOST_BINS = 28
 # An arm's delays start from those of all arms, with the weight of this many rewards.
 BORROWED_REWARDS = 10.0
+# What is expected of rewards still to come may be off by this share, since a density is not really flat in a bin.
+MISFIT = 0.1
 # A reward may be on its way to the model for this long, so until then no silence is final.
 TRANSIT_S, RIPE_IN_TRANSIT = 4.0, 0.9
 
 
 @lru_cache(maxsize=64)
 def delay_edges(window: float) -> Array:
-    edges = window * 2.0 ** np.arange(1 - MOST_BINS, 0)
+    edges = window * 2.0 ** (np.arange(1 - MOST_BINS, 0) / 2)
     return np.concatenate([[0], edges[edges >= TICK_S], [window]])
 
 
@@ -69,6 +71,8 @@ class Delays:
         delays = cls(window, (came + BORROWED_REWARDS * shape) / trials, history.low, history.high)
         delays.to_come = _to_come(edges, came, lived)
         delays.variance = (delays.masses * (1 / trials - 1 / trials[:, :1])).sum(axis=1)
+        unripe = (delays.masses * (1 - lived / np.maximum(lived[:, :1], 1e-300))).sum(axis=1)
+        delays.variance += (MISFIT * unripe) ** 2
         return delays
 
     def ripened(self, tally: Tally, silent: float, now: float) -> Tally:
@@ -108,7 +112,7 @@ def _to_come(edges: Array, came: Array, lived: Array) -> Array:
     reached = lived > 0.05 * lived[:, :1]
     reached[:, 0] = True
     last = reached.sum(axis=1, keepdims=True) - 1
-    latest = (np.arange(len(widths)) >= last) & reached | (np.arange(len(widths)) == last + 1)
+    latest = np.arange(len(widths)) >= np.maximum(last - 1, 1)
     count, exposure = (came * latest).sum(axis=1), (lived * latest) @ widths
-    density = (count + np.sqrt(count)) / np.maximum(exposure, 1e-300)
+    density = (count + np.sqrt(count) + count.any()) / np.maximum(exposure, 1e-300)
     return np.asarray(np.minimum(density * (~reached @ widths), 1))

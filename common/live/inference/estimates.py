@@ -23,6 +23,10 @@ class Caution:
     GONE_BACK = 0.02
     # Arms that are not equal differ by a little or by a lot: standard deviations, in natural steps of the link.
     DIFFERENCES = np.array([[0.3], [3.0]])
+    # The prior odds that the leader has an equal. Two equal arms then reach 0.95 with a chance of at most 1 / 18.
+    EQUAL = 2.0
+    # While the level moves, comparisons are worth this much less than they seem, since it is followed with a lag.
+    MOVING = 0.3
     # An interval covers every hypothesis with at least this chance.
     PLAUSIBLE = 0.05
     # One reward more, x times the rarest seen, has a chance of 1 / (1 + x). Intervals allow for this x.
@@ -55,7 +59,7 @@ def estimates(
     worse, better = _prizes(beliefs, slots[pulled], extremes)
     to_come = np.maximum(scale.sign * to_come, 0)
     late = lateness / scale.slope(present.mean[slots]) ** 2
-    posterior = _widened(posterior, late)
+    posterior = _widened(posterior, late).sharpened(1 - Caution.MOVING * (1 - beliefs.level.filters[0, 0]))
 
     chance, centre, width = beliefs.bells(slots)
     chance[:, Kind.BACK - len(Kind)] += Caution.GONE_BACK * (Hypotheses(*beliefs.hypotheses).before_width[slots, 0] > 0)
@@ -64,7 +68,7 @@ def estimates(
     p_best[active] = chances_of_best(posterior[active].with_variance_floor(), points=128)
     if len(active) > 1:
         p_best[active] = with_doubt(p_best[active], chance[active], centre[active], width[active])
-        overtaking = _ties(posterior, leader, present.step) / (len(active) - 1)
+        overtaking = _ties(posterior, leader, present.step) * Caution.EQUAL / (len(active) - 1)
         overtaking = overtaking / (1 + overtaking) + better / (better + worth * gaps)
         overtaking += worse / (worse + worth[leader] * gaps) / (len(active) - 1)
         overtaking += 2 * Caution.SLOWER * np.maximum(1 - gaps / np.maximum(to_come, gaps), 0)

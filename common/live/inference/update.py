@@ -47,7 +47,10 @@ class _Update:
 
         # The rewards as they would have been at the step's average level.
         self.pulls, self.m2 = seen.pulls[arms], seen.m2[arms]
-        self.total = (seen.total - step.timing(self.present.mean))[arms]
+        # An arm that is hardly known yet must not pass for a good or a bad time, so it is expected to be average.
+        average = seen.total.sum() / self.count
+        known = self.present.worth * scale.slope(scale.possible(np.array(average), np.array(self.count)))
+        self.total = (seen.total - step.timing(average + (self.present.mean - average) * known / (known + 2)))[arms]
         if not scale.linear:
             self.total = np.minimum(np.maximum(self.total, 0), self.pulls)
         # The share of them that were restricted, and so how far their audience lies above the average.
