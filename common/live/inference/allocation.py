@@ -15,9 +15,11 @@ from brigand.common.stats.priors import Priors
 class Exploration:
     # Finding a large rise pays for long after and takes few pulls, and ruling out a small one takes very many. So the
     # chance that a neglected arm has become the best counts from NEAR times, if it would only just be, to FAR times,
-    # if it might be by a natural step. As that chance passes SMALL, it counts for what it is. Counted once throughout,
-    # a rise from 20% to 45% past a leader at 35% costs half as much again; 8 times throughout, so do steady arms.
-    NEAR, FAR, SMALL = 0.5, 8.0, 0.003
+    # if it might be by a natural step. As that chance passes SMALL, it counts for what it is. With FAR at 2, a rise from
+    # 20% to 45% past a leader at 35% takes twice as long to find. With NEAR at 8, steady arms cost 1.6 times as much.
+    NEAR, FAR, SMALL = 0.5, 12.0, 0.003
+    # A young experiment may not last long enough for that to pay, so FAR is half in force after this many decisions.
+    YOUTH = 100_000
     # Among more arms than this, only those with the most traffic are suspected of change.
     MOST_DOUBTED = 1024
     # A list is shared out by this many joint draws, which is ten times quicker than quadrature, and as sharpened.
@@ -35,12 +37,12 @@ def _normal_draws() -> Array:
     return np.random.default_rng(0).permuted(np.tile(quantiles, (Exploration.ROWS, 1)), axis=1)
 
 
-def with_doubt(shares: Array, chance: Array, centre: Array, width: Array, step: float | None = None) -> Array:
+def with_doubt(shares: Array, chance: Array, centre: Array, width: Array, step: float = 0, boost: float = 0) -> Array:
     """Mix `shares`, which suppose that each arm's first hypothesis is true, with what its others would give it.
 
     Rows are arms, and each hypothesis is a normal belief on an axis where more is better. To first order in the
     doubt, an arm is best under another hypothesis if it then beats the best of the other arms. Given the axis's
-    natural `step`, these chances are weighted as is best for exploring.
+    natural `step`, these chances are weighted for exploring, those of a large rise by `boost` more.
     """
     second, first = np.argsort(centre[:, 0] - width[:, 0])[-2:]
     rival = np.full(len(shares), first)
@@ -50,7 +52,7 @@ def with_doubt(shares: Array, chance: Array, centre: Array, width: Array, step: 
     gained = explored = wins.sum(axis=1)
     if step:
         far = (wins * np.clip((lead + width[:, 1:]) / step, 0, 1) ** 2).sum(axis=1)
-        explored = Exploration.NEAR * gained + far * (Exploration.FAR - 1) / (1 + far / Exploration.SMALL)
+        explored = Exploration.NEAR * gained + far * boost / (1 + far / Exploration.SMALL)
     mixed = chance[:, 0] * shares + explored
     mixed[first] = (chance[first, 0] + gained[first]) * shares[first]
     mixed[second] += max(shares[first] - mixed[first], 0)
@@ -90,7 +92,8 @@ class Allocation:
             if len(active) > Exploration.MOST_DOUBTED:
                 active = active[np.argsort(-self.shares[active])[: Exploration.MOST_DOUBTED]]
             held, bells = self.shares[active].sum(), beliefs.bells(slots[active])
-            self.shares[active] = held * with_doubt(self.shares[active] / held, *bells, present.step)
+            boost = Exploration.FAR * beliefs.decisions / (beliefs.decisions + Exploration.YOUTH)
+            self.shares[active] = held * with_doubt(self.shares[active] / held, *bells, present.step, boost)
 
     def _thompson(self, arms: Array) -> Array:
         if len(arms) == len(self.evidence):

@@ -31,7 +31,7 @@ SETTLED = -1
 class Hazard:
     # Changes expected in the whole experiment, for each unit of exposure: a decision for the first three kinds, an
     # e-fold of the time since the last change for BACK, and a move of the level by the arms' spread for LEFT_BEHIND.
-    PRIOR = np.array([2e-7, 5e-7, 5e-7, 0.3, 0.2, 0.02])
+    PRIOR = np.array([7e-7, 2e-7, 3e-7, 0.3, 0.15, 0.02])
     SHARED = np.array([1, 1, 1, 0, 0, 0])
     # The prior is worth this many changes, so the rates fall as quiet time goes by, and rise where arms do change.
     PRIOR_CHANGES = 1.0
