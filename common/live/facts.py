@@ -49,7 +49,7 @@ class Snapshot:
         return estimates(self.beliefs, self.allocation, self.slots, self.active, (low, high), *self._lateness())
 
     def _lateness(self) -> tuple[Array, Array]:
-        pulls, total = self.history.table[4:6] @ self.history.raw
+        _, pulls, total = self.history.sums
         if not self.delays or not pulls:
             return np.zeros(len(self.slots)), np.zeros(len(self.slots))
         gain = (total / pulls - self.silence) / self.beliefs.scale.unit

@@ -13,12 +13,11 @@ class History:
         self._tally, self._fresh = tally, list[Tally]()
         self._room = tally.limit
         self.low, self.high = tally.low, tally.high
-        # The decisions, the rewards, and the rewards' sum.
-        self.sums = tally.table[3:6] @ tally.raw
+        self.sums = tally.sums
 
     def add(self, tally: Tally) -> None:
         self._fresh.append(tally)
-        self.sums = self.sums + tally.table[3:6] @ tally.raw
+        self.sums = self.sums + tally.sums
         self.low, self.high = min(self.low, tally.low), max(self.high, tally.high)
         self._room -= len(tally)
         if self._room < 0:

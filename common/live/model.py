@@ -6,18 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from brigand.common.errors import InputError
 from brigand.common.live import CLEAR_WINNER
 from brigand.common.live import records as formats
 from brigand.common.live.facts import Snapshot
 from brigand.common.live.history import History
 from brigand.common.live.inference.allocation import Allocation
-from brigand.common.live.inference.delays import Delays, silent_reward
+from brigand.common.live.inference.delays import silent_reward
+from brigand.common.live.inference.pacing import Pacing
 from brigand.common.live.inference.scales import Scale, scale_for
 from brigand.common.live.inference.tracker import Tracker
-from brigand.common.live.observations import Observations, Policy, arm_keys
-from brigand.common.live.pacing import Pacing
-from brigand.common.live.tally import Tally, stretch_of
+from brigand.common.live.observations import ArmSlots, Observations, Policy
+from brigand.common.live.tally import Tally
 from brigand.common.live.tallying import decode_tally, describe_offer, encode_tally, tally_of
 from brigand.common.results_builder import Estimates
 from brigand.common.stats.evidence import Array, Evidence
@@ -29,18 +28,12 @@ from brigand.proto.experiment_pb2 import Definition
 CONTROL_SHARE = 0.05
 # History from an arms table is worth at most this many pulls of an arm, and is out of date with this chance.
 MOST_HISTORY, STALE_HISTORY = 10_000, 0.3
-# The whole model is stored this often, or less for very many arms. In between, a journal holds what has come since.
-SNAPSHOT_S, ARMS_PER_SECOND = 60.0, 200
 # A decision from further in the future than this is taken to have been made now.
 CLOCK_SLACK_S = 60.0
-SNAPSHOT, JOURNAL = "model", "model/journal"
 
 
-class LiveModel:
-    """Arms are kept in slots, in the order in which this process heard of them, which may not be the server's.
-
-    Invariant: each tally that was added is in `_history`, and in just one of `_fresh`, `_waiting` and the tracker.
-    """
+class LiveModel(ArmSlots):
+    """Invariant: each tally added is in `_history`, and in just one of `_fresh`, `_waiting` and the tracker."""
 
     def __init__(
         self,
@@ -49,10 +42,7 @@ class LiveModel:
         winner: int | None = None,
         records: Mapping[str, bytes] = {},
     ) -> None:
-        self.names, self.keys = np.empty(0, object), arm_keys([])
-        self.slot_of_key: dict[int, int] = {}
-        self._slot_of_name: dict[str, int] = {}
-        self._slot_of_half_key: dict[int, int] = {}
+        super().__init__()
         self._uid: int | None = None
         self._now = 0.0
         self.adopt(definition, retired, winner)
@@ -60,18 +50,7 @@ class LiveModel:
 
     def adopt(self, definition: Definition, retired: Sequence[int] = (), winner: int | None = None) -> None:
         """Follow these arms and settings from now on."""
-        new = [name for name in definition.arms if name not in self._slot_of_name]
-        slots, keys = range(len(self.names), len(self.names) + len(new)), arm_keys(new)
-        self._slot_of_name.update(zip(new, slots, strict=True))
-        self.slot_of_key.update(zip(keys.tolist(), slots, strict=True))
-        self._slot_of_half_key.update(zip(keys.astype("<u4").tolist(), slots, strict=True))
-        self.names = np.concatenate([self.names, np.array(new, object)])
-        self.keys = np.concatenate([self.keys, keys])
-
-        # The slot of each of the definition's arms, and the numbers of those that get traffic.
-        self._slots = np.array([self._slot_of_name[name] for name in definition.arms], np.int64)
-        self._active = np.delete(np.arange(len(self._slots)), list(retired))
-        self._arm_of_name = {definition.arms[arm]: arm for arm in self._active.tolist()}
+        self._place(definition.arms, retired)
         self.definition, self.reward_model, self.winner = definition, reward_model(definition.settings), winner
         self._priors, self._window = Priors(definition), definition.settings.reward_window
         if self._uid != definition.uid:
@@ -83,10 +62,12 @@ class LiveModel:
         self._history, self._pacing = History(), Pacing(self._window)
         # The sums of the history that the view stands for, if there has been one.
         self._viewed: Array | None = None
-        self._fresh, self._waiting, self._unstored = list[Tally](), list[Tally](), Tally.EMPTY
-        self._journal, self._stored_at, self._obsolete = Tally.EMPTY, -math.inf, list[str]()
+        self._fresh, self._waiting, self._journal = list[Tally](), list[Tally](), formats.Journal()
         self._last_shares = np.zeros(0)
-        self._restart(scale_for(self.reward_model, 0))
+        self._restart(self._scale())
+
+    def _scale(self) -> Scale:
+        return scale_for(self.reward_model, self._window, self._history.low, self._history.high)
 
     def _restart(self, scale: Scale) -> None:
         self._tracker = Tracker(scale, self._window)
@@ -102,10 +83,7 @@ class LiveModel:
         self._tracker.control = self._slot_of_name.get(settings.control, -1) if settings.HasField("control") else -1
         self._tracker.widen(len(self.names))
         self._allocation: Allocation | None = None
-
-    @property
-    def arms(self) -> list[str]:
-        return list(self._arm_of_name)
+        self._outdated = True
 
     def tally(self, observations: Observations) -> Tally:
         return tally_of(observations, self._slot_of_half_key, self._window)
@@ -125,14 +103,12 @@ class LiveModel:
     def add(self, tally: Tally, now: float) -> None:
         self._now = now
         if len(tally):
-            if tally.cells.time.max() > now + CLOCK_SLACK_S:
+            if tally.table[0].max() > now + CLOCK_SLACK_S:
                 tally = tally.merged(np.minimum(tally.cells.time, now))
-            before = self._history.sums
+            self.news += max(tally.sums[:2]) / max(self._history.sums[0], 1)
             self._history.add(tally)
-            self.news += (self._history.sums - before)[:2].max() / max(before[0], 1)
             self._fresh.append(tally)
-            if self._stored_at > -math.inf:
-                self._unstored += tally
+            self._journal.add(tally)
 
     def refresh(self, now: float) -> bool:
         """Look at what was added, and learn from it if it is much or surprising. True if policies are outdated."""
@@ -148,7 +124,8 @@ class LiveModel:
             self._waiting = [fresh]
         if due:
             self._learn(now)
-        return self._allocation is None
+        outdated, self._outdated = self._outdated, False
+        return outdated
 
     @property
     def review_decisions(self) -> int:
@@ -161,17 +138,16 @@ class LiveModel:
     def _learn(self, now: float) -> None:
         parts, history = [*self._waiting, Tally.joined(self._fresh)], self._history
         self._waiting, self._fresh, self._now = [], [], now
-        scale = scale_for(self.reward_model, max(history.high, -history.low, 0))
-        if scale.unit != self._tracker.settled.scale.unit and history.low <= history.high:
+        if (scale := self._scale()).unit != self._tracker.settled.scale.unit:
             self._restart(scale)
             parts = [history.tally]
         if self._window:
             self._tracker.advance(Tally.joined(parts), now, history.tally if self._viewed is None else None)
-            self._allocation = None
+            self._allocation, self._outdated = None, True
         else:
             for part in filter(len, parts if self._pacing.alarmed else [Tally.joined(parts)]):
                 self._tracker.advance(part, now, None)
-                self._allocation = None
+                self._allocation, self._outdated = None, True
         self._pacing.ran(now)
 
     def _allocated(self) -> Allocation:
@@ -183,8 +159,8 @@ class LiveModel:
 
     def policy(self, among: Iterable[str] | None, context: Mapping[str, Any] | None = None) -> Policy:
         """The context is for a subclass to use."""
-        arms, allocation = self._active if among is None else self._eligible(among), self._allocated()
-        restricted = len(arms) < len(self._active)
+        arms = self._active if among is None else self._eligible(among, self.definition.name)
+        allocation, restricted = self._allocated(), len(arms) < len(self._active)
         if self.winner is not None:
             slots = self._slots[[self.winner if self.winner in arms else arms[allocation.means[arms].argmax()]]]
             shares = np.ones(1)
@@ -201,33 +177,18 @@ class LiveModel:
         floors[slots == self._tracker.control] = max(floors[0], min(CONTROL_SHARE, 1 - floors[1:].sum()))
         return floors
 
-    def _eligible(self, among: Iterable[str]) -> Array:
-        arms = {*map(self._arm_of_name.get, among)} - {None}
-        if not arms:
-            raise InputError(f"among must list at least one arm of {self.definition.name} that is not retired")
-        return np.sort(np.fromiter(arms, np.int64, len(arms)))
-
     def view(self, now: float) -> bytes:
         """What an agent needs in order to decide, and to go on learning by itself."""
         self._learn(now)
-        self.news, history, delays = 0.0, self._history, self._tracker.delays
-        masses = delays.masses if delays else np.zeros((0, 0))
-        masses = masses if len(masses) <= formats.VIEWED_ARMS else masses.mean(axis=0, keepdims=True)
-        head = np.array([history.low, history.high, *history.sums])
-        return formats.pack_arrays([head, masses, *formats.beliefs_arrays(self._tracker.beliefs, whole=False)])
+        self.news = 0.0
+        return formats.pack_view(self._tracker, self._history)
 
     def take_view(self, view: bytes, now: float) -> None:
         """The fleet's beliefs replace all that was added so far."""
-        head, masses, *arrays = formats.unpack_arrays(view)
-        (low, high), self._viewed = head[:2].tolist(), head[2:]
-        self._history, self._fresh, self._waiting = History(Tally(Tally.EMPTY.table, low, high)), [], []
-        scale = scale_for(self.reward_model, max(high, -low, 0))
-        tracker = self._tracker = Tracker(scale, self._window)
-        tracker.beliefs = tracker.settled = formats.beliefs_from(arrays, scale, self._slots, len(self.names))
-        if self._window:
-            by_slot = np.tile(masses.mean(axis=0), (len(self.names), 1))
-            by_slot[self._slots[: len(masses)]] = masses
-            tracker.delays = Delays(self._window, by_slot, low, high)
+        self._tracker, self._history, self._viewed = formats.unpack_view(
+            view, self.reward_model, self._window, self._slots, len(self.names)
+        )
+        self._fresh, self._waiting = [], []
         self._widen()
         self._pacing.ran(now)
 
@@ -239,46 +200,26 @@ class LiveModel:
 
     def records(self) -> dict[str, bytes]:
         self._learn(self._now)
-        tracker, history = self._tracker, self._history.tally
-        head = np.array([self._now, history.low, history.high])
-        arrays = [head, self.keys.view("<f8"), history.table, tracker.open.table, tracker.settled_lift]
-        arrays += [tracker.settled.changes, *formats.beliefs_arrays(tracker.settled, whole=True)]
-        return {SNAPSHOT: formats.pack_arrays(arrays)}
+        return {formats.SNAPSHOT: formats.pack_snapshot(self._tracker, self._history.tally, self.keys, self._now)}
 
     def take_changes(self) -> dict[str, bytes | None]:
         """The records to store, None meaning to delete."""
-        stored = self._stored_at > -math.inf
-        if not self._obsolete and not (self._unstored if stored else self._history.sums.any()):
-            return {}
-        added, self._unstored = self._unstored, Tally.EMPTY
-        if abs(self._now - self._stored_at) < max(SNAPSHOT_S, len(self.names) / ARMS_PER_SECOND):
-            journal = Tally.joined([self._journal, added])
-            self._journal = journal.merged(stretch_of(journal.cells.time, self._now, 1, 2.0 if self._window else 64.0))
-            return {JOURNAL: encode_tally(self._journal, self.keys)}
-        obsolete, self._obsolete, self._journal, self._stored_at = self._obsolete, [], Tally.EMPTY, self._now
-        return {**dict.fromkeys([*obsolete, JOURNAL]), **self.records()}
+        return self._journal.take_changes(lambda: LiveModel.records(self), self.keys, self._now, bool(self._window))
 
     def _restore(self, records: Mapping[str, bytes]) -> None:
-        if SNAPSHOT in records:
-            head, keys, history, still_open, lift, changes, *arrays = formats.unpack_arrays(records[SNAPSHOT])
-            self._now, low, high = head.tolist()
-            slots = np.array([self.slot_of_key[key] for key in keys.view("<u8").tolist()], np.int64)
-            self._history, self._stored_at = History(Tally(history, low, high).renumbered(slots)), self._now
-            scale, tracker = scale_for(self.reward_model, max(high, -low, 0)), self._tracker
-            tracker.beliefs = tracker.settled = formats.beliefs_from(arrays, scale, slots, len(self.names))
-            changes[:, 0] = slots[changes[:, 0].astype(np.int64)]
-            tracker.settled.changes, tracker.open = changes, Tally(still_open, low, high).renumbered(slots)
-            if lift.size and tracker.control >= 0:
-                tracker.settled_lift[..., slots] = lift
-                tracker.lift = tracker.settled_lift
-            self._journal = decode_tally(records.get(JOURNAL, b""), self.slot_of_key, self.reward_model)
-            self.add(self._journal, max(self._now, self._journal.cells.time.max(initial=0)))
-            self._unstored = Tally.EMPTY
+        if formats.SNAPSHOT in records:
+            self._history, self._now = formats.unpack_snapshot(
+                records[formats.SNAPSHOT], self._tracker, self.slot_of_key
+            )
+            since = decode_tally(records.get(formats.JOURNAL, b""), self.slot_of_key, self.reward_model)
+            stored_at = self._now
+            self.add(since, max(stored_at, since.cells.time.max(initial=0)))
+            self._journal = formats.Journal(since, stored_at)
         elif obsolete := formats.format_1_keys(records):
             archive, past, recent = formats.read_format_1(records, self._window)
             self._tracker.settled.start_from(archive.padded(len(self.names)), 0)
             self._tracker.settled.decisions = float(archive.pulls.sum())
-            self._history, self._obsolete = History(past), obsolete
+            self._history, self._journal = History(past), formats.Journal(obsolete=obsolete)
             self.add(recent, recent.cells.time.max(initial=0))
 
     @property

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from brigand.common.errors import InputError
 from brigand.common.stats.evidence import Array
 
 
@@ -54,3 +55,37 @@ class Observations(NamedTuple):
     decisions: Decisions = NO_DECISIONS
     rewards: Rewards = NO_REWARDS
     conditions: Sequence[bytes] = (b"",)
+
+
+class ArmSlots:
+    """Arms are kept in slots, in the order in which this process heard of them, which may not be the definition's."""
+
+    def __init__(self) -> None:
+        self.names, self.keys = np.empty(0, object), arm_keys([])
+        self.slot_of_key: dict[int, int] = {}
+        self._slot_of_name: dict[str, int] = {}
+        self._slot_of_half_key: dict[int, int] = {}
+
+    def _place(self, arms: Sequence[str], retired: Sequence[int]) -> None:
+        new = [name for name in arms if name not in self._slot_of_name]
+        slots, keys = range(len(self.names), len(self.names) + len(new)), arm_keys(new)
+        self._slot_of_name.update(zip(new, slots, strict=True))
+        self.slot_of_key.update(zip(keys.tolist(), slots, strict=True))
+        self._slot_of_half_key.update(zip(keys.astype("<u4").tolist(), slots, strict=True))
+        self.names = np.concatenate([self.names, np.array(new, object)])
+        self.keys = np.concatenate([self.keys, keys])
+
+        # The slot of each of the definition's arms, and the numbers of those that get traffic.
+        self._slots = np.array([self._slot_of_name[name] for name in arms], np.int64)
+        self._active = np.delete(np.arange(len(self._slots)), list(retired))
+        self._arm_of_name = {arms[arm]: arm for arm in self._active.tolist()}
+
+    @property
+    def arms(self) -> list[str]:
+        return list(self._arm_of_name)
+
+    def _eligible(self, among: Iterable[str], experiment: str) -> Array:
+        arms = {*map(self._arm_of_name.get, among)} - {None}
+        if not arms:
+            raise InputError(f"among must list at least one arm of {experiment} that is not retired")
+        return np.sort(np.fromiter(arms, np.int64, len(arms)))

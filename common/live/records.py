@@ -1,20 +1,30 @@
 """The live model's bytes: the view that agents get, and the records that the server stores."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
+from brigand.common.live.history import History
 from brigand.common.live.inference.beliefs import MOST_COUPLED, ArmState, Beliefs
 from brigand.common.live.inference.changepoints import Hypotheses
+from brigand.common.live.inference.delays import Delays
 from brigand.common.live.inference.level import Level
-from brigand.common.live.inference.scales import Scale
-from brigand.common.live.tally import UNRESTRICTED, Tally
+from brigand.common.live.inference.scales import Scale, scale_for
+from brigand.common.live.inference.tracker import Tracker
+from brigand.common.live.tally import TICK_S, UNRESTRICTED, Tally, stretch_of
+from brigand.common.live.tallying import encode_tally
 from brigand.common.stats.evidence import Array, Evidence
 from brigand.common.stats.packing import unpack_evidence, unpack_rows
+from brigand.common.stats.reward_models import RewardModel
 
 # A view has the likeliest hypothesis of every arm, and all that is known of this many with the most traffic.
 VIEWED_ARMS = 64
+SNAPSHOT, JOURNAL = "model", "model/journal"
+# A snapshot begins with this. Any change to what it holds, or to the rows of a tally, needs another and a migration.
+FORMAT = 2
+# A snapshot is stored this often, or less for very many arms.
+SNAPSHOT_S, ARMS_PER_SECOND = 60.0, 200
 _MOST_AXES = 4
 
 
@@ -34,7 +44,7 @@ def unpack_arrays(data: bytes) -> list[Array]:
     return arrays
 
 
-def beliefs_arrays(beliefs: Beliefs, *, whole: bool) -> list[Array]:
+def _beliefs_arrays(beliefs: Beliefs, *, whole: bool) -> list[Array]:
     """Eight arrays, whose bytes for an arm mostly stay the same until it is pulled."""
     arms = np.arange(len(beliefs))
     if not whole and len(arms) > VIEWED_ARMS:
@@ -47,8 +57,8 @@ def beliefs_arrays(beliefs: Beliefs, *, whole: bool) -> list[Array]:
     return [clock, beliefs.level.filters, brief.T, arms, *detail, beliefs.pairs]
 
 
-def beliefs_from(arrays: Sequence[Array], scale: Scale, slots: Array, size: int) -> Beliefs:
-    """The inverse of `beliefs_arrays`, with its arm i in `slots[i]` of `size`."""
+def _beliefs_from(arrays: Sequence[Array], scale: Scale, slots: Array, size: int) -> Beliefs:
+    """The inverse of `_beliefs_arrays`, with its arm i in `slots[i]` of `size`."""
     clock, filters, brief, arms, hypotheses, state, tallies, pairs = arrays
     beliefs, detailed = Beliefs(scale), slots[arms.astype(np.int64)]
     beliefs.widen(size)
@@ -64,6 +74,78 @@ def beliefs_from(arrays: Sequence[Array], scale: Scale, slots: Array, size: int)
         beliefs.pairs = np.zeros((size, size))
         beliefs.pairs[np.ix_(slots, slots)] = pairs
     return beliefs
+
+
+def pack_view(tracker: Tracker, history: History) -> bytes:
+    masses = tracker.delays.masses if tracker.delays else np.zeros((0, 0))
+    masses = masses if len(masses) <= VIEWED_ARMS else masses.mean(axis=0, keepdims=True)
+    head = np.array([history.low, history.high, *history.sums])
+    return pack_arrays([head, masses, *_beliefs_arrays(tracker.beliefs, whole=False)])
+
+
+def unpack_view(
+    view: bytes, model: RewardModel, window: float, slots: Array, size: int
+) -> tuple[Tracker, History, Array]:
+    """A tracker to go on from, an empty history, and the sums of the fleet's. The view's arm i goes in `slots[i]`."""
+    head, masses, *arrays = unpack_arrays(view)
+    low, high = head[:2].tolist()
+    tracker = Tracker(scale_for(model, window, low, high), window)
+    tracker.beliefs = tracker.settled = _beliefs_from(arrays, tracker.settled.scale, slots, size)
+    if window:
+        by_slot = np.tile(masses.mean(axis=0), (size, 1))
+        by_slot[slots[: len(masses)]] = masses
+        tracker.delays = Delays(window, by_slot, low, high)
+    return tracker, History(Tally(Tally.EMPTY.table, low, high)), head[2:]
+
+
+def pack_snapshot(tracker: Tracker, history: Tally, keys: Array, now: float) -> bytes:
+    arrays = [np.array([FORMAT, now, history.low, history.high]), keys.view("<f8"), history.table, tracker.open.table]
+    arrays += [tracker.settled_lift, tracker.settled.changes, *_beliefs_arrays(tracker.settled, whole=True)]
+    return pack_arrays(arrays)
+
+
+def unpack_snapshot(snapshot: bytes, tracker: Tracker, slot_of_key: dict[int, int]) -> tuple[History, float]:
+    """Restores the tracker, and returns the history and the snapshot's time."""
+    head, keys, history, still_open, lift, changes, *arrays = unpack_arrays(snapshot)
+    _, now, low, high = head.tolist()
+    slots = np.array([slot_of_key[key] for key in keys.view("<u8").tolist()], np.int64)
+    scale = scale_for(tracker.settled.scale.model, tracker.window, low, high)
+    tracker.beliefs = tracker.settled = _beliefs_from(arrays, scale, slots, len(slot_of_key))
+    changes[:, 0] = slots[changes[:, 0].astype(np.int64)]
+    tracker.settled.changes, tracker.open = changes, Tally(still_open, low, high).renumbered(slots)
+    if lift.size and tracker.control >= 0:
+        tracker.settled_lift[..., slots] = lift
+        tracker.lift = tracker.settled_lift
+    return History(Tally(history, low, high).renumbered(slots)), now
+
+
+class Journal:
+    """Decides what to store: now and then a snapshot, and in between the sum of what has been added since.
+
+    Invariant: the stored snapshot and `_stored` and `_unstored` together hold all that was ever added.
+    """
+
+    def __init__(self, stored: Tally = Tally.EMPTY, stored_at: float = -math.inf, obsolete: Sequence[str] = ()) -> None:
+        self._stored, self._unstored, self._stored_at = stored, Tally.EMPTY, stored_at
+        self._obsolete, self._changed = obsolete, bool(obsolete)
+
+    def add(self, tally: Tally) -> None:
+        self._changed = True
+        if self._stored_at > -math.inf:
+            self._unstored += tally
+
+    def take_changes(
+        self, snapshot: Callable[[], Mapping[str, bytes]], keys: Array, now: float, windowed: bool
+    ) -> dict[str, bytes | None]:
+        if not self._changed:
+            return {}
+        since, obsolete = Tally.joined([self._stored, self._unstored]), self._obsolete
+        self._unstored, self._obsolete, self._changed = Tally.EMPTY, (), False
+        if abs(now - self._stored_at) < max(SNAPSHOT_S, len(keys) / ARMS_PER_SECOND):
+            self._stored = since.merged(stretch_of(since.cells.time, now, 1, TICK_S if windowed else 64.0))
+            return {JOURNAL: encode_tally(self._stored, keys)}
+        self._stored, self._stored_at = Tally.EMPTY, now
+        return {**dict.fromkeys([*obsolete, JOURNAL]), **snapshot()}
 
 
 def format_1_keys(records: Mapping[str, bytes]) -> list[str]:

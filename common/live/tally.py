@@ -62,22 +62,27 @@ class Tally:
     # The number of cells at which `+` will merge old stretches.
     limit: int = 512
 
-    @cached_property
+    @property
     def cells(self) -> Cells:
         return Cells(*self.table)
 
-    @cached_property
+    @property
     def raw(self) -> Array:
         """Marks the cells that between them count each observation once."""
-        return np.asarray((self.cells.rival < 0) & (self.cells.rival > FIRST_DELAY))
+        return np.asarray(np.abs(self.table[2] - (UNRESTRICTED + RESTRICTED) / 2) < 1)
+
+    @cached_property
+    def sums(self) -> Array:
+        """The decisions, the rewards, and the rewards' sum."""
+        return np.asarray(self.table[3:6] @ self.raw)
 
     @property
     def decisions(self) -> int:
-        return int(self.cells.decisions @ self.raw)
+        return int(self.sums[0])
 
     @property
     def rewards(self) -> int:
-        return int(self.cells.pulls @ self.raw)
+        return int(self.sums[1])
 
     def __len__(self) -> int:
         return int(self.table.shape[1])

@@ -14,6 +14,10 @@ from brigand.common.stats.reward_models import RewardModel
 
 # A restricted decision names the likeliest arms that were on offer, each by the low half of its key.
 OFFER, MOST_OFFERS = np.dtype([("key", "<u4"), ("chance", "<f2")]), 64
+# The bounds of each row of a tally, and which of its arm, rival, decisions and pulls are whole in a cell of a pair too.
+_LEAST = np.array([-1e12, 0, FIRST_DELAY - MOST_BINS + 1, 0, 0, -1e115, 0, 0])[:, None]
+_MOST = np.array([1e12, np.inf, np.inf, MAX_HORIZON, MAX_HORIZON, 1e115, 1e115, 1 + 1e-9])[:, None]
+_ALWAYS_WHOLE = np.array([True, True, False, False])[:, None]
 
 
 def describe_offer(keys: Array, probabilities: Array) -> bytes:
@@ -92,7 +96,7 @@ def encode_tally(tally: Tally, keys: Array) -> bytes:
     """The number of arms, their keys, the extremes of the rewards, and the table with those arms numbered from 0."""
     if not len(tally):
         return b""
-    named = np.zeros(len(keys), bool)
+    tally, named = tally.merged(tally.cells.time), np.zeros(len(keys), bool)
     named[tally.cells.arm.astype(np.int64)] = named[tally.cells.rival[tally.cells.rival >= 0].astype(np.int64)] = True
     table = tally.renumbered(named.cumsum() - 1).table
     head = np.concatenate([np.array([named.sum()], "<u8"), keys[named]], dtype="<u8")
@@ -118,10 +122,9 @@ def decode_tally(data: bytes, slot_of_key: dict[int, int], model: RewardModel) -
 
 def _check(tally: Tally, arms: int, model: RewardModel) -> None:
     # NaN fails every comparison, so these also refuse it.
-    least = [[-1e12], [0], [FIRST_DELAY - MOST_BINS + 1], [0], [0], [-1e115], [0], [0]]
-    most = [[1e12], [arms - 1], [arms - 1], [MAX_HORIZON], [MAX_HORIZON], [1e115], [1e115], [1 + 1e-9]]
-    cells, within = tally.cells, ((tally.table >= least) & (tally.table <= most)).all()
-    if not within or (tally.table[1:3] % 1).any() or (tally.table[3:5, cells.rival < 0] % 1).any():
+    table, cells = tally.table, tally.cells
+    within = ((table >= _LEAST) & (table <= _MOST)).all() and table[1:3].max(initial=0) < arms
+    if not within or (table[1:5] % 1 * (_ALWAYS_WHOLE | (cells.rival < 0))).any():
         raise InputError("the delta was refused: counts must be whole numbers, not negative, and within the limit")
     pulls = cells.pulls * (cells.rival > FIRST_DELAY)
     low, high = (tally.low, tally.high) if pulls.any() or tally.low <= tally.high else (model.low, model.low)

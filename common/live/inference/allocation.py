@@ -15,11 +15,11 @@ from brigand.common.stats.priors import Priors
 class Exploration:
     # Finding a large rise pays for long after and takes few pulls, and ruling out a small one takes very many. So the
     # chance that a neglected arm has become the best counts from NEAR times, if it would only just be, to FAR times,
-    # if it might be by a natural step. As that chance passes SMALL, it counts for what it is. With FAR at 2, a rise from
-    # 20% to 45% past a leader at 35% takes twice as long to find. With NEAR at 8, steady arms cost 1.6 times as much.
+    # if it might be by a natural step. As that chance passes SMALL, it counts for what it is. With FAR at 2, a rise
+    # from 20% to 45% past a leader at 35% takes twice as long to find. With NEAR at 8, steady arms cost 60% more.
     NEAR, FAR, SMALL = 0.5, 12.0, 0.003
-    # A young experiment may not last long enough for that to pay, so FAR is half in force after this many decisions.
-    YOUTH = 100_000
+    # A young experiment may not last long enough for that to pay, so FAR is a quarter in force at this age.
+    YOUTH = 50_000
     # Among more arms than this, only those with the most traffic are suspected of change.
     MOST_DOUBTED = 1024
     # A list is shared out by this many joint draws, which is ten times quicker than quadrature, and as sharpened.
@@ -92,7 +92,7 @@ class Allocation:
             if len(active) > Exploration.MOST_DOUBTED:
                 active = active[np.argsort(-self.shares[active])[: Exploration.MOST_DOUBTED]]
             held, bells = self.shares[active].sum(), beliefs.bells(slots[active])
-            boost = Exploration.FAR * beliefs.decisions / (beliefs.decisions + Exploration.YOUTH)
+            boost = Exploration.FAR * (beliefs.decisions / (beliefs.decisions + Exploration.YOUTH)) ** 2
             self.shares[active] = held * with_doubt(self.shares[active] / held, *bells, present.step, boost)
 
     def _thompson(self, arms: Array) -> Array:

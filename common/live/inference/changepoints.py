@@ -29,8 +29,9 @@ SETTLED = -1
 
 
 class Hazard:
-    # Changes expected in the whole experiment, for each unit of exposure: a decision for the first three kinds, an
-    # e-fold of the time since the last change for BACK, and a move of the level by the arms' spread for LEFT_BEHIND.
+    # The changes expected beforehand for each unit of exposure: a decision for the first three kinds, an
+    # e-fold of the time since the last change for BACK, a move of the level by the arms' spread for LEFT_BEHIND, and a
+    # change of the leader for RESHUFFLED. Those that are SHARED are divided among the arms; the rest are each arm's.
     PRIOR = np.array([7e-7, 2e-7, 3e-7, 0.3, 0.15, 0.02])
     SHARED = np.array([1, 1, 1, 0, 0, 0])
     # The prior is worth this many changes, so the rates fall as quiet time goes by, and rise where arms do change.
@@ -41,11 +42,14 @@ class Hazard:
     SHORTEST = 1000.0
     # A belief worth this many pulls is one that an arm may go back to.
     ESTABLISHED = 100.0
+    # A fall by this many natural steps is not forgotten.
+    FALL = 1.0
     # The widths of REDRAWN and NUDGED, as multiples of the arms' spread, and the least spread in natural steps.
-    BEHIND = 0.7
-    KEPT, LONG_SHOTS = 10, 0.25
-    KEPT = 10
     REDRAWN, NUDGED, LEAST_SPREAD = 1.5, 0.5, 0.2
+    # The width of LEFT_BEHIND, as a multiple of the level's move: the arm may have moved about as far by itself.
+    BEHIND = 0.7
+    # In pruning, a hypothesis's chance counts to this power. By chance alone, 20 reshuffled arms cost twice as much.
+    LONG_SHOTS = 0.25
 
 
 class Hypotheses(NamedTuple):
@@ -69,7 +73,7 @@ class Hypotheses(NamedTuple):
 
 
 def kept_hypotheses(arms: int) -> int:
-    return Hazard.KEPT if arms <= 128 else 4 if arms <= 4096 else 2
+    return 10 if arms <= 128 else 4 if arms <= 4096 else 2
 
 
 def blank_hypotheses(scale: Scale, arms: int, kept: int) -> Array:
@@ -85,6 +89,8 @@ class Population(NamedTuple):
 
     centre: float
     spread: float
+    # The natural size of a step along it.
+    step: float
 
     @classmethod
     def of(cls, link: Array, precision: Array, step: float) -> "Population":
@@ -92,7 +98,7 @@ class Population(NamedTuple):
         say = precision / (precision + 4 / step**2) + 1e-300
         centre = float(say @ link / say.sum())
         spread = np.sqrt(say @ (link - centre) ** 2 / say.sum())
-        return cls(centre, float(np.hypot(spread, Hazard.LEAST_SPREAD * step)))
+        return cls(centre, float(np.hypot(spread, Hazard.LEAST_SPREAD * step)), step)
 
 
 def hazards(changes: Array, exposure: Array) -> Array:
@@ -127,8 +133,10 @@ def with_newborn(
     total = expected.sum(axis=1, keepdims=True)
     rows.chance[:] = expected / (1 + total)
     rows.m2[:], rows.seen_at[:], rows.kind[:] = noise[:, None] * np.maximum(rows.worth - 1, 0), level, KINDS
-    # A hypothesis with few rewards of its own may be no more than a blurred first sight of the same change.
-    passing = (top.before_width > 0) & (top.worth < Hazard.ESTABLISHED)
+    # A hypothesis with few rewards of its own may be no more than a blurred first sight of the same change. And an
+    # arm that has fallen a long way may always go back to where it fell from, however it shifts meanwhile.
+    fallen = scale.sign * (top.before + level - link) > Hazard.FALL * population.step
+    passing = (top.before_width > 0) & ((top.worth < Hazard.ESTABLISHED) | fallen)
     passing = passing[:, None] & (KINDS != Kind.BACK)
     rows.before[:] = np.where(passing, top.before[:, None], (link - level)[:, None])
     rows.before_width[:] = np.where(passing, top.before_width[:, None], width[:, None])

@@ -27,6 +27,8 @@ class Caution:
     EQUAL = 2.0
     # While the level moves, comparisons are worth this much less than they seem, since it is followed with a lag.
     MOVING = 0.3
+    # An arm that has been unlucky gets few pulls in which to recover, so for intervals its pulls count as this much.
+    STARVED = 0.75
     # An interval covers every hypothesis with at least this chance.
     PLAUSIBLE = 0.05
     # One reward more, x times the rarest seen, has a chance of 1 / (1 + x). Intervals allow for this x.
@@ -78,7 +80,7 @@ def estimates(
         p_best[leader] -= moved.sum()
 
     level = Walk.LAG * beliefs.level.variance * present.step**2
-    widened = _widened(posterior, level)
+    widened = _widened(posterior, level).sharpened(Caution.STARVED)
     first, kinds, _ = distinct(widened.parameters)
     low, high = (widened[first].quantile(end)[kinds] for end in (0.025, 0.975))
     plausible, reach = chance[:, 1:] >= Caution.PLAUSIBLE, 1.96 * np.sqrt(width[:, 1:] ** 2 + level)

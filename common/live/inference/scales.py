@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 import numpy as np
 from scipy.special import expit, rel_entr
 
+from brigand.common.live.inference.delays import silent_reward
 from brigand.common.stats.evidence import Array, Evidence
 from brigand.common.stats.reward_models import BORROWED_PULLS, Bounded, RewardModel
 
@@ -178,8 +179,9 @@ class Means(Scale):
         return Evidence(worth, worth * mean, m2)
 
 
-def scale_for(model: RewardModel, largest: float) -> Scale:
-    """`largest` is the greatest size of any reward so far. Tiny ones get a unit in which their squares exist."""
+def scale_for(model: RewardModel, window: float, low: float, high: float) -> Scale:
+    """`low` and `high` are the extremes of the rewards so far. Tiny ones get a unit in which their squares exist."""
     if isinstance(model, Bounded):
         return Rates(model, model.low, model.unit)
+    largest = max(high, -low, abs(silent_reward(model, window, low, high)) if window else 0)
     return Means(model, 0.0, 2.0**-600 if 0 < largest < 1e-90 else 1.0)

@@ -206,10 +206,11 @@ class _Update:
         scale, audience = self.scale, self.state.audience
         error, offered = self.step.audience_errors(means, audience)
         slope = np.maximum(scale.slope(means), scale.slope(scale.inverse(scale.link(means) + audience)))
-        change = error / (slope * (offered + min(Learning.MEMORY, 0.1 * self.beliefs.decisions)))
+        memory = offered + min(Learning.MEMORY, 0.1 * self.beliefs.decisions)
+        change, gain = error / (slope * memory), offered / memory
         audience += change if scale.linear else np.clip(change, -1, 1)
         if self.beliefs.unrestricted < Learning.FEW and offered.any():
-            audience -= (offered > 0) * (audience @ offered / offered.sum())
+            audience -= gain * (audience @ offered / (gain @ offered + 1e-300))
 
     def _announce(self, arm: int) -> None:
         """Note a change that has become sure. Its hypotheses are then settled, so that it is noted once."""
@@ -218,7 +219,8 @@ class _Update:
         before, noise = scale.inverse(self.state.settled[[arm]] + level), self.present.noise[[arm]]
         unsure = self.state.settled_width[arm] ** 2 + Walk.LAG * beliefs.level.variance * self.present.step**2
         pulls = 1 / (1 / top.worth + unsure * scale.information(before, noise))
-        if 2 * pulls * scale.divergence(top.mean, before, noise) < Learning.SIGNIFICANT**2:
+        apart = np.minimum(scale.divergence(top.mean, before, noise), scale.divergence(before, top.mean, noise))
+        if 2 * pulls * apart < Learning.SIGNIFICANT**2:
             return
         if top.kind != Kind.LEFT_BEHIND:
             change = [arm, top.time[0], before[0], top.mean[0]]

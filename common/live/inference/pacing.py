@@ -30,8 +30,7 @@ class Pacing:
 
     def review(self, fresh: Tally, beliefs: Beliefs, now: float) -> bool:
         """Take note of what has come since the last review. True if the filter should run."""
-        raw, elapsed = fresh.raw, now - self._reviewed_at
-        decisions, rewards = (fresh.table[3:5] @ raw).tolist()
+        (decisions, rewards, _), elapsed = fresh.sums.tolist(), now - self._reviewed_at
         self._decisions += decisions
         self._waiting += max(decisions, rewards) if self._window else rewards
         least = max(len(beliefs) / Pace.ARMS_PER_DECISION, 1)
@@ -70,7 +69,7 @@ class Pacing:
 def _surprise(fresh: Tally, beliefs: Beliefs) -> float:
     """Σ n · KL(what was seen, what was expected), less the allowance, over the cells."""
     scale, present = beliefs.scale, beliefs.present
-    cells = fresh.table[:, fresh.raw & (fresh.cells.pulls > 0)]
+    cells = fresh.table[:, fresh.raw & (fresh.table[4] > 0)]
     arms, pulls = cells[1].astype(np.int64), cells[4]
     worth, seen = present.worth[arms], (cells[5] / pulls - scale.origin) / scale.unit
     nats = scale.divergence(seen, present.mean[arms], present.noise[arms]) @ (pulls * worth / (pulls + worth))
