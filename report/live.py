@@ -57,7 +57,10 @@ class LiveView(View):
                 if result.changes:
                     yield "last change", f"{_moved(result.changes[-1])} at {_when(result.changes[-1]['time'])}"
                 if result.get("overall_lift"):
-                    yield "lift", f"{_lift(result.overall_lift)} so far, for all traffic against {clipped(result.control)}"
+                    yield (
+                        "lift",
+                        f"{_lift(result.overall_lift)} so far, for all traffic against {clipped(result.control)}",
+                    )
                 yield from context.figures(result)
             elif label != "regret":
                 yield label, text

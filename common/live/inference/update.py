@@ -146,9 +146,9 @@ class _Update:
         exchange = scale.slope(expected) / scale.slope(rows.mean)
         pulls, miss = pulls * exchange, miss / exchange
         gain = pulls / (pulls + rows.worth)
-        information = scale.information(
-            scale.possible(rows.mean + miss * gain, pulls + rows.worth), self.noise[:, None]
-        )
+        # How much is taken must not depend on what it says, unless nothing at all was known.
+        guess = np.where(rows.worth < 1, scale.possible(rows.mean + miss * gain, pulls + rows.worth), rows.mean)
+        information = scale.information(guess, self.noise[:, None])
         room = 1 / (unsure[:, None] * information + 1e-100) - rows.worth
         direct = np.minimum(np.maximum(room, rows.worth < 1), pulls)
         worth = rows.worth + direct
@@ -223,6 +223,8 @@ class _Update:
         if 2 * pulls * apart < Learning.SIGNIFICANT**2:
             return
         if top.kind != Kind.LEFT_BEHIND:
+            # What it was after its previous change is better known now than it was then.
+            beliefs.changes[np.flatnonzero(beliefs.changes[:, 0] == arm)[-1:], 3] = before
             change = [arm, top.time[0], before[0], top.mean[0]]
             beliefs.upsets += self.state.traffic[arm] * (top.kind[0] != Kind.BACK)
             self.state.upsets[arm] = beliefs.upsets
