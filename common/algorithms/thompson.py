@@ -1,4 +1,4 @@
-"""The pooled algorithm: how to share the next pulls among arms, given all that the fleet has seen."""
+"""How live traffic is shared among arms, given all that the fleet has seen."""
 
 from dataclasses import replace
 
