@@ -172,15 +172,16 @@ def test_a_tolerance_ends_a_search_among_equals():
     assert (result.endings, result.spent < 10_000) == ({"sure": 1}, True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("arms", [3, 200])
 def test_p_best_is_calibrated(arms):
     rng, claimed, right = np.random.default_rng(0), [], []
-    for seed in range(120):
+    for seed in range(300):
         means = rng.uniform(0, 1, 3) if arms == 3 else rng.beta(28, 12, arms)
-        options = {"algorithm": "pooled", "agents": 1, "horizon": 30 if arms == 3 else 12_000, "seed": seed}
-        result = summarizer(play(definition(means, **options)), 0)()
-        claimed.append(result.confidence)
-        right.append(result.best_arm == f"arm-{means.argmax()}")
+        options = {"algorithm": "pooled", "agents": 1, "horizon": 30 if arms == 3 else 12_000, "rounds": 15}
+        estimates = play(definition(means, seed=seed, **options)).estimator()()
+        claimed.append(estimates.p_best[estimates.leader])
+        right.append(estimates.leader == means.argmax())
     assert 0.3 < np.mean(claimed) < 0.95
     assert np.mean(claimed) == pytest.approx(np.mean(right), abs=0.09)
 

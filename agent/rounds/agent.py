@@ -10,7 +10,7 @@ from brigand.agent.sources.base import Source
 from brigand.common.algorithms.payloads import decode, encode
 from brigand.common.algorithms.registry import blamed, make_algorithm
 from brigand.common.limits import MAX_HORIZON
-from brigand.common.stats.evidence import Evidence
+from brigand.common.stats.evidence import Array, Evidence
 from brigand.common.stats.packing import Unsent
 from brigand.common.stats.random_streams import POLICY, apportion, random_stream
 from brigand.proto.rounds_pb2 import Directive, Report, Welcome
@@ -42,7 +42,7 @@ class RoundsAgent:
         self.leader = directive.leader if directive.HasField("leader") else None
         waits = self.leader is None or (self.real and self._algorithm.spares_real_pulls)
         if directive.clock > self.clock and not waits:
-            self.pull(directive.leader, directive.clock - self.clock)
+            self._pull(np.array([directive.leader]), np.array([directive.clock - self.clock]))
         self.clock = max(self.clock, directive.clock)
         if directive.task == Directive.FINISH:
             self.hand_in()
@@ -69,29 +69,33 @@ class RoundsAgent:
 
     def pull(self, arms: ArrayLike, times: ArrayLike = 1) -> Evidence:
         pulled = np.array(arms, ndmin=1)
-        counts = np.full(len(pulled), times, float)
+        counts = np.empty(len(pulled))
+        counts[:] = times
         if not len(pulled):
             return Evidence.empty(0)
-        if pulled.dtype.kind not in "iu" or pulled.min() < 0 or pulled.max() >= self._algorithm.arms:
+        # A negative number becomes a huge one.
+        if pulled.dtype.kind not in "iu" or pulled.astype(np.uint64).max() >= self._algorithm.arms:
             raise ValueError(f"arms are whole numbers from 0 to {self._algorithm.arms - 1}, not {arms!r:.60}")
         if not counts.min() >= 0:
             raise ValueError(f"an arm cannot be pulled {times!r:.60} times")
         if counts.sum() > self.steps_left:
             counts = np.minimum(counts, MAX_HORIZON)
             counts = apportion(counts / counts.sum(), self.steps_left, self.rng)
-        pulled, counts = pulled.astype(np.int64), counts.astype(np.int64)
-        batch = self._source.pull(pulled, counts)
-        self._unsent.add(pulled, Evidence(*(row.copy() for row in batch.rows)))
-        self.clock += int(counts.sum())
+        return self._pull(pulled.astype(np.int64, copy=False), counts.astype(np.int64))
+
+    def _pull(self, arms: Array, counts: Array) -> Evidence:
+        batch = self._source.pull(arms, counts)
+        self._unsent.add(arms, batch)
+        self.clock += sum(counts.tolist())
         return batch
 
     def hand_in(self, arm: int | None = None) -> None:
         self._to_hand_in.append(arm)
 
     def _signed(self, payload: object) -> Report:
-        report, arms, self._to_hand_in = Report(), set(self._to_hand_in), []
-        if len(arms) == 1 and None not in arms:
-            report.arm_counts.CopyFrom(self._unsent.take(*arms))
+        report, arms, self._to_hand_in = Report(), self._to_hand_in, []
+        if len(arms) == 1 and arms[0] is not None:
+            report.arm_counts.CopyFrom(self._unsent.take_arm(arms[0]))
         elif arms:
             report.counts.CopyFrom(self._unsent.take())
         report.experiment, report.member = self._uid, self._member

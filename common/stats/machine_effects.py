@@ -33,30 +33,29 @@ class EvidenceByAgent:
 
     def __init__(self, arms: int, packed: bytes = b"") -> None:
         keys, *rows = unpack_rows(packed, 4).copy()
-        self._size, self._keys, self.evidence = arms, keys.astype(np.int64), Evidence(*rows)
+        self._size, self.evidence = arms, Evidence(*rows)
+        self._index(keys.astype(np.int64))
+
+    def _index(self, keys: Array) -> None:
+        self._keys, (self.ranks, self.arms) = keys, np.divmod(keys, self._size)
+        self._distinct_ranks, self._machines = np.unique(self.ranks, return_inverse=True)
 
     def packed(self) -> bytes:
         return pack_rows([self._keys.astype(float), *self.evidence.rows])
 
-    @property
-    def ranks(self) -> Array:
-        return np.asarray(self._keys // self._size)
-
-    @property
-    def arms(self) -> Array:
-        return np.asarray(self._keys % self._size)
-
     def add(self, ranks: Array, arms: Array, evidence: Evidence) -> None:
         """No pair of a rank and an arm may come twice."""
-        pulled = evidence.pulls > 0
-        keys = (ranks * self._size + arms)[pulled]
-        known = self._keys.searchsorted(keys) < self._keys.searchsorted(keys, side="right")
-        if not known.all():
-            merged = np.concatenate([self._keys, keys[~known]])
+        keys = ranks * self._size + arms
+        if not evidence.pulls.all():
+            keys, evidence = keys[evidence.pulls > 0], evidence[evidence.pulls > 0]
+        new = self._keys.searchsorted(keys) == self._keys.searchsorted(keys, side="right")
+        if new.any():
+            merged = np.concatenate([self._keys, keys[new]])
             order = merged.argsort(kind="stable")
-            self._keys, self.evidence = merged[order], self.evidence.padded(len(merged))[order]
+            self.evidence = self.evidence.padded(len(merged))[order]
+            self._index(merged[order])
         cells = self._keys.searchsorted(keys)
-        self.evidence[cells] = self.evidence[cells] + evidence[pulled]
+        self.evidence[cells] = self.evidence[cells] + evidence
 
     def compared(self, totals: Evidence) -> Comparison:
         """`totals` is the cells' sum by arm.
@@ -64,15 +63,15 @@ class EvidenceByAgent:
         With n a cell's pulls and N its arm's, a machine's residual u = Σ n·(the cell's mean − the arm's) has variance
         σ²·d if machines are alike, d being Σ n·(1 − n/N). Their Q gives τ² (DerSimonian and Laird, 1986).
         """
-        cells, arms = self.evidence, self.arms
-        ranks, machines = np.unique(self.ranks, return_inverse=True)
+        cells, arms, ranks, machines = self.evidence, self.arms, self._distinct_ranks, self._machines
         fractions = cells.pulls / totals.pulls[arms]
-        overlap = np.bincount(machines, cells.pulls * (1 - fractions))
+        shared = cells.pulls * (1 - fractions)
+        overlap = np.bincount(machines, shared)
         freedom = np.count_nonzero(overlap) - 1
         if freedom < 1:
             return Comparison(totals, {}, {})
-        noise = self._noise(totals, cells.pulls * (1 - fractions))
-        residuals = np.bincount(machines, cells.pulls * (cells.means - totals.means[arms]))
+        noise = self._noise(totals, shared)
+        residuals = np.bincount(machines, cells.total - fractions * totals.total[arms])
         q = (residuals**2 / np.maximum(overlap, 1e-9)).sum() / noise * freedom / (freedom + 1)
         excess = q - freedom - DEVIATIONS * (2 * freedom) ** 0.5
         if excess <= 0:

@@ -69,8 +69,7 @@ class Posterior(Protocol):
 
 
 def _kl(rate: Array | float, other: Array | float) -> Array:
-    """Between two Bernoulli distributions. log1p keeps it accurate for rates that nearly agree."""
-    rate, other = (np.minimum(np.maximum(each, 1e-15), 1 - 1e-15) for each in (rate, other))
+    """Between two Bernoulli distributions, neither within 1e-15 of an end. log1p keeps close rates accurate."""
     gap = rate - other
     return np.asarray(rate * np.log1p(gap / other) + (1 - rate) * np.log1p(-gap / (1 - other)))
 
@@ -105,7 +104,8 @@ class Beta:
 
     @property
     def noise(self) -> Array:
-        return np.asarray(self.mean * (1 - self.mean))
+        mean = self.mean
+        return np.asarray(mean * (1 - mean))
 
     @property
     def variance(self) -> Array:
@@ -115,7 +115,7 @@ class Beta:
         """n·KL(mean, m) + n*·KL(best, m), m being the pooled mean of the two."""
         best = min(max(best, 1e-15), 1 - 1e-15)
         pulls, best_pulls = self.alpha + self.beta, best * (1 - best) / max(best_variance, 1e-200)
-        mean = np.minimum(self.mean, best)
+        mean = np.minimum(np.maximum(self.alpha / pulls, 1e-15), best)
         pooled = best + (mean - best) * (pulls / (pulls + best_pulls))
         return np.asarray(np.maximum(pulls * _kl(mean, pooled) + best_pulls * _kl(best, pooled), 0))
 
@@ -123,7 +123,7 @@ class Beta:
         return np.asarray(self.alpha + self.beta)
 
     def divergence(self, rival: float) -> Array:
-        return _kl(self.mean, rival)
+        return _kl(np.clip(self.mean, 1e-15, 1 - 1e-15), min(max(rival, 1e-15), 1 - 1e-15))
 
     def quantile(self, chance: float) -> Array:
         from scipy.special import betaincinv  # Slow to import, and agents that eliminate never need it.

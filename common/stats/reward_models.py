@@ -35,7 +35,7 @@ class ArmPriors:
     # Whether it comes from other experiments.
     learned: bool = False
 
-    def __getitem__(self, arms: Array) -> "ArmPriors":
+    def __getitem__(self, arms: Array | slice) -> "ArmPriors":
         return replace(self, mean=self.mean[arms], variance=self.variance[arms])
 
 
@@ -127,8 +127,9 @@ class Bounded(RewardModel):
 
     def unswayed(self, evidence: Evidence, score: float, noise: float = 0.0, weight: float = 1.0) -> Beta:
         """The prior is `weight` pulls at that score. A flat one would count against every arm at rates near 1."""
-        wins, score = self.scores(evidence) * evidence.pulls, min(max(score, 1e-6), 1 - 1e-6)
-        return Beta(wins + weight * score, evidence.pulls - wins + weight * (1 - score))
+        wins, score = self.successes(evidence), min(max(score, 1e-6), 1 - 1e-6)
+        wins, losses = (evidence.pulls - wins, wins) if self.minimize else (wins, evidence.pulls - wins)
+        return Beta(wins + weight * score, losses + weight * (1 - score))
 
 
 class Gaussian(RewardModel):

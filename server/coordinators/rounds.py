@@ -278,8 +278,7 @@ class RoundsCoordinator(Coordinator):
             member.handed_in_at = report.clock if report.HasField("counts") else member.handed_in_at + count
         if len(arms):
             self.by_agent.add(np.array(list(reports))[seats], arms, evidence)
-            arms, evidence = evidence.by_arm(arms)
-            self.totals[arms], self._comparison = self.totals[arms] + evidence, None
+            self.totals[:], self._comparison = self.totals + evidence.grouped(arms, len(self.totals)), None
             self.changed |= {"totals", "by agent"}
 
     def _direct(self, directive: Directive) -> None:

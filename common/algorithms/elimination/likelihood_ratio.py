@@ -25,7 +25,7 @@ class Hand:
     def __init__(self, arms: Array, evidence: Evidence, priors: ArmPriors | None = None, noise: float = 0.0) -> None:
         self.arms, self.evidence, self.priors, self.noise = arms, evidence, priors, noise
 
-    def __getitem__(self, places: Array) -> "Hand":
+    def __getitem__(self, places: Array | slice) -> "Hand":
         return Hand(self.arms[places], self.evidence[places], self.priors and self.priors[places], self.noise)
 
 
@@ -40,11 +40,14 @@ class LikelihoodRatioElimination(EliminationProtocol):
     def _posterior(self, hand: Hand) -> Posterior:
         return self.model.posterior(hand.evidence, hand.priors, hand.noise)
 
-    def _largest_sample(self, hand: Hand, rng: np.random.Generator) -> EliminationReport:
+    def _largest_sample(self, hand: Hand, among: Array, rng: np.random.Generator) -> list[EliminationReport]:
+        """Of the arms that are marked and have been pulled, if there are any."""
         posterior = self._posterior(hand)
         samples = posterior.sharpened(Constants.SHARPNESS).sample(rng)
-        place = samples.argmax()
-        return EliminationReport(sample=samples[place], arm=hand.arms[place], variance=posterior.variance[place])
+        samples[~among | (hand.evidence.pulls == 0)] = -np.inf
+        if not len(samples) or samples[place := samples.argmax()] == -np.inf:
+            return []
+        return [EliminationReport(sample=samples[place], arm=hand.arms[place], variance=posterior.variance[place])]
 
     def _log_ratios(self, hand: Hand, star: EliminationDirective) -> tuple[Array, Array]:
         """The evidence that each arm is below θ*, in nats: that of its own pulls, and what a family's prior adds."""
@@ -76,8 +79,9 @@ class LikelihoodRatioElimination(EliminationProtocol):
             agent.hand_in()
             return self.agent_finish()
         agent.hand_in(agent.leader)
-        rivals = self._hand[(self._hand.arms != agent.leader) & (self._hand.evidence.pulls > 0)]
-        report = self._largest_sample(rivals, agent.rng) if len(rivals.arms) else EliminationReport()
+        (report,) = self._largest_sample(self._hand, self._hand.arms != agent.leader, agent.rng) or [
+            EliminationReport()
+        ]
         report.held = len(self._hand.arms)
         return report
 
@@ -99,39 +103,43 @@ class LikelihoodRatioElimination(EliminationProtocol):
     def _take(self, message: EliminationDirective) -> None:
         if message.HasField("deal"):
             self._hand, self._offset = _unpacked(message.deal), message.deal.offset
-        for place in np.flatnonzero(self._hand.arms == message.led.arms[0]) if message.led.arms else ():
-            self._hand.evidence[place : place + 1] = unpack_counts(message.led)[1]
+        if message.led.arms and (held := self._hand.arms == message.led.arms[0]).any():
+            self._hand.evidence[held] = unpack_counts(message.led)[1]
 
     def _play(self, agent: AgentView, message: EliminationDirective) -> None:
         """Drop the arms that θ* has beaten (line 16), and make the next phase's pulls (line 9)."""
         hand, schedule = self._hand, self._schedule
         rivals, nats = hand.arms != agent.leader, self._log_ratios(hand, message)
         threshold = schedule.threshold(hand.evidence.pulls, agent.clock, message.arms_left)
-        kept = ~(rivals & schedule.beaten(*nats, threshold))
-        quota = (rivals * schedule.quota(message.phase, hand.evidence.pulls, *nats, threshold))[kept]
-        self._dropped += hand.arms[~kept].tolist()
-        self._hand = hand = hand[kept]
+        beaten = rivals & schedule.beaten(*nats, threshold)
+        quota = rivals * schedule.quota(message.phase, hand.evidence.pulls, *nats, threshold)
+        if beaten.any():
+            self._dropped += hand.arms[beaten].tolist()
+            self._hand = hand = hand[~beaten]
+            quota = quota[~beaten]
 
-        quota = np.append(quota, schedule.leader_quota(message.phase, self.agents))
-        if quota.sum() > agent.steps_left and not agent.real:
-            quota = np.append(0 * quota[:-1], agent.steps_left)  # What a last phase taught would come too late.
-        batch = agent.pull(np.append(hand.arms, agent.leader or 0), quota)[:-1]
+        quota = np.concatenate([quota, [schedule.leader_quota(message.phase, self.agents)]])
+        if not agent.real and quota.sum() > agent.steps_left:
+            quota[:-1], quota[-1] = 0, agent.steps_left  # What a last phase taught would come too late.
+        batch = agent.pull(np.concatenate([hand.arms, [agent.leader or 0]]), quota)[:-1]
         hand.evidence += Evidence(batch.pulls, batch.total - self._offset * batch.pulls, batch.m2)
         if agent.given_up:
             self._hand = hand[~np.isin(hand.arms, list(agent.given_up))]
 
     # The coordinator's side.
 
-    def _whole(self, fleet: Fleet) -> Hand:
+    def coordinator_step(self, fleet: Fleet, reports: Reports) -> None:
         priors = self.priors.given(fleet.evidence) if self.priors.from_family else None
-        return Hand(np.arange(self.arms), fleet.evidence, priors, self.model.noise(fleet.evidence))
-
-    def _name_leader(self, fleet: Fleet, whole: Hand, samples: list[EliminationReport]) -> None:
-        """Line 15. Leaves θ* in `self._star`, for this step's directives."""
+        # For this step alone: all arms, and the part of its directives that tells of θ*.
+        self._all = Hand(np.arange(self.arms), fleet.evidence, priors, self.model.noise(fleet.evidence))
         self._star = EliminationDirective()
+        super().coordinator_step(fleet, reports)
+
+    def _name_leader(self, fleet: Fleet, samples: list[EliminationReport]) -> None:
+        """Line 15."""
         if samples:
             best = max(samples, key=lambda report: report.sample)
-            noise = self._posterior(whole[np.array([best.arm])]).noise[0]
+            noise = self._posterior(self._all[best.arm : best.arm + 1]).noise[0]
             self._star = EliminationDirective(theta=best.sample, theta_variance=best.variance, theta_noise=noise)
             fleet.leader, fleet.record.theta = best.arm, best.sample
 
@@ -146,48 +154,42 @@ class LikelihoodRatioElimination(EliminationProtocol):
         self.holders[:] = SHARED  # Until a leader has run on every machine, an arm cannot be told from its machine.
 
     def _send_theta(self, fleet: Fleet, sampled: list[EliminationReport]) -> None:
-        whole, led = self._whole(fleet), np.array([fleet.leader or 0])
-        samples = (
-            [self._largest_sample(whole[led], fleet.rng)] if fleet.usable[led] & whole[led].evidence.pulls.any() else []
-        )
-        self._name_leader(fleet, whole, samples + sampled)
+        """No agent knows all the leader's pulls, so its sample is drawn here."""
+        leader = fleet.leader or 0
+        led = self._all[leader : leader + 1]
+        self._name_leader(fleet, self._largest_sample(led, fleet.usable[led.arms], fleet.rng) + sampled)
         if self._deal_is_stale(fleet):
             self.stored.task = Task.HAND_IN
         directive = self._directive()
         directive.arms_left = fleet.record.arms_left
         # An agent's own arms are as unsure as its machine's offset is.
         directive.theta_variance += (max(fleet.comparison.errors.values(), default=0) / self.model.unit) ** 2
-        directive.led.CopyFrom(pack_counts(led, fleet.evidence[led]))
+        directive.led.CopyFrom(pack_counts(led.arms, led.evidence))
         fleet.send(directive)
 
     def _deal_is_stale(self, fleet: Fleet) -> bool:
         """Whether agents read their arms by offsets, or a family's prior, that have since been learned better."""
         offsets, errors = fleet.comparison.offsets, fleet.comparison.errors
-        moved = (
-            abs(offsets[rank] - self.stored.offsets.get(rank, 0)) > 2 * errors[rank]
-            for rank in fleet.ranks
-            if rank in offsets
-        )
+        dealt = self.stored.offsets
+        moved = (abs(offsets[rank] - dealt.get(rank, 0)) > 2 * errors[rank] for rank in offsets.keys() & fleet.ranks)
         aged = self.stored.phase >= self.stored.dealt_in + Constants.PRIOR_PHASES
         return any(moved) or (aged and self.priors.from_family)
 
     def _judge(self, fleet: Fleet) -> None:
         """All arms are judged afresh, so that one comes back if it was beaten by luck or by a better machine."""
-        self._all = whole = self._whole(fleet)
-        tried = whole[fleet.usable & (fleet.evidence.pulls > 0)]
-        self._name_leader(fleet, whole, [self._largest_sample(tried, fleet.rng)] if len(tried.arms) else [])
+        self._name_leader(fleet, self._largest_sample(self._all, fleet.usable, fleet.rng))
         out = self.eliminated()
-        own, prior = self._log_ratios(whole, self._star)
+        own, prior = self._log_ratios(self._all, self._star)
         threshold = self._schedule.threshold(fleet.evidence.pulls, fleet.clock, int((~out).sum()))
         self._standing = np.array([fleet.evidence.pulls, own, prior, threshold])
         stays_out = out & (own + prior > Constants.RETURN * threshold)
         self.holders[:] = np.where(self._schedule.beaten(own, prior, threshold) | stays_out, ELIMINATED, SHARED)
-        if len(tried.arms):
+        if self._star.HasField("theta"):
             self.holders[fleet.leader] = SHARED
 
     def _best_first(self, fleet: Fleet, alive: Array) -> Array:
-        means = self._posterior(self._whole(fleet)[alive]).mean
-        if fleet.record.HasField("theta") and not self._out_of_time(fleet):
+        means = self._posterior(self._all[alive]).mean
+        if self._star.HasField("theta") and not self._out_of_time(fleet):
             means = np.where(alive == fleet.leader, np.inf, means)
         return np.asarray(alive[best_first(means, fleet.rng)])
 

@@ -115,7 +115,8 @@ class EliminationProtocol(Algorithm):
     def _broadcast_maximum(self, fleet: Fleet, reports: Reports) -> None:
         """Lines 14 and 15 of Algorithm 2."""
         loads = [report.held for report in reports.values()]
-        orphans = int(np.count_nonzero(fleet.usable & ~np.isin(self.holders, [*reports, ELIMINATED])))
+        absent = set(self.holders.tolist()) - {*reports, ELIMINATED}
+        orphans = int(np.count_nonzero(fleet.usable & np.isin(self.holders, list(absent)))) if absent else 0
         fleet.record.held.extend(loads)
         fleet.record.arms_left = sum(loads) + orphans
         self.stored.phase += 1
