@@ -29,6 +29,18 @@ class Series(NamedTuple):
     points: list[Point]
 
 
+class Label(NamedTuple):
+    """Text beside the point at (x, y), in percentages; moved by (dx, dy) pixels."""
+
+    style: int
+    text: str
+    x: float
+    y: float
+    dx: int
+    dy: int
+    anchor: str
+
+
 def series(label: str, rows: Iterable[tuple[float | None, float | None]]) -> Series:
     """Of the rows whose x and y are both known."""
     return Series(label, [Point(x, y) for x, y in rows if x is not None and y is not None])
@@ -66,21 +78,24 @@ class Chart:
         outline = [(x, band[0]) for x, band in ends] + [(x, band[1]) for x, band in reversed(ends)]
         return self.path(outline, width, height)
 
-    def labels_beside(self) -> Iterator[tuple[int, str, Point, bool]]:
-        """In a chart with lone points: the style, text and point of each label, and whether it goes to the left.
-
-        Series that end too near each other for two labels share one.
-        """
+    def labels_beside(self) -> Iterator[Label]:
+        """For a chart with lone points. Series that end in one spot share a label, and one with no room has none."""
         if all(len(line.points) > 1 for line in self.lines):
             return
-        groups: dict[tuple[float, float], list[tuple[int, Series]]] = {}
+        spots: dict[tuple[float, float], list[tuple[int, Series]]] = {}
         for style, line in zip(self.styles, self.lines, strict=True):
-            x, y = self.at(*line.points[-1][:2])
-            near = (place for place in groups if abs(x - place[0]) < 20 and abs(y - place[1]) < 5)
-            groups.setdefault(next(near, (x, y)), []).append((style, line))
-        for (x, _), group in groups.items():
-            if len(text := ", ".join(line.label for _, line in group)) <= LABEL_CHARS:
-                yield group[0][0], text, group[0][1].points[-1], x > 70
+            at = self.at(*line.points[-1][:2])
+            spots.setdefault(next((spot for spot in spots if math.dist(spot, at) < 2.5), at), []).append((style, line))
+        taken: list[tuple[float, float]] = []
+        for (x, y), group in spots.items():
+            text, side = ", ".join(line.label for _, line in group), -1 if x > 70 else 1
+            # Above its point or else below it. A label is about 22% of the chart wide, and 5% high.
+            for down in (-1, 1) if len(text) <= LABEL_CHARS else ():
+                middle = x + 12 * side, y + 3 * down
+                if not any(abs(middle[0] - other[0]) < 22 and abs(middle[1] - other[1]) < 5 for other in taken):
+                    taken.append(middle)
+                    yield Label(group[0][0], text, x, y, 8 * side, 4 + 9 * down, "start" if side > 0 else "end")
+                    break
 
     def rows(self) -> list[dict[str, Any]]:
         x, y = self.columns

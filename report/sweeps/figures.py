@@ -116,7 +116,7 @@ def _panels(
     for setting, lines in islice(panels.items(), MOST_PANELS):
         # On a linear scale, the worst of very unequal lines would press the others flat.
         peaks = [max(point.y for point in line.points) for line in lines if line.points]
-        log = "y" if peaks and max(peaks) > UNEQUAL * min(peaks) else ""
+        log = "xy" if peaks and max(peaks) > UNEQUAL * min(peaks) else ""
         yield chart(f"{title}, with {setting}" if setting else title, x, y, lines, log=log)
 
 
