@@ -32,6 +32,7 @@ from brigand.server.families.service import FamilyService
 from brigand.server.families.store import FamilyStore
 
 GAUSSIAN = {"sigma": 1, "sigma_0": 0.1, "sigma_q": 0.5, "tasks": 20, "agents": 1, "horizon": 200, "seed": 1}
+GAUSSIAN |= {"algorithm": "central"}
 METHODS = ["oracle", "ada-ts", "meta-ts", "none"]
 SPREAD = np.linspace(0.1, 0.9, 10)
 
@@ -56,12 +57,9 @@ def _interval(result: brigand.Result) -> str:
 
 
 def drawn() -> None:
-    def row(arms: int, algorithm: str, runs: int) -> Row:
-        options = GAUSSIAN | {"arms": list("abcd")[:arms], "algorithm": algorithm, "runs": runs}
-        return arms, algorithm, f"{runs:,}", *map(_interval, brigand.simulate(**options, method=METHODS))
-
-    rows = (row(arms, *each) for each in (("central", 3_000), ("pooled", 50)) for arms in (2, 4))
-    harness.table("Gaussian tasks: total regret, with its 95% interval", ["Arms", "Algorithm", "Runs", *METHODS], rows)
+    results = (brigand.simulate(**GAUSSIAN, arms=list("abcd")[:arms], method=METHODS) for arms in (2, 4))
+    rows = ([len(each[0].pulls), *map(_interval, each)] for each in results)
+    harness.table("Gaussian tasks, 3,000 runs: total regret, with its 95% interval", ["Arms", *METHODS], rows)
 
 
 def _compared(name: str, table: Path, algorithm: str, horizon: int, runs: int) -> Row:
@@ -97,7 +95,7 @@ def _print_comparisons(title: str, tables: Iterable[tuple[str, Path]], runs: int
 def made_series() -> None:
     with tempfile.TemporaryDirectory() as folder:
         tables = ((name, _written(means, folder)) for name, means in _made_series())
-        _print_comparisons("100 tasks of 6 arms that move together, 2 agents", tables, 6)
+        _print_comparisons("100 tasks of 6 arms that move together, 2 agents", tables, 4)
 
 
 def real_series(scenarios: Path) -> None:

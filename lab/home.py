@@ -11,7 +11,6 @@ import platformdirs
 
 from brigand.common.errors import InputError
 from brigand.common.rpc import methods
-from brigand.common.rpc.client import Client
 from brigand.common.rpc.families_client import Families
 from brigand.proto.experiment_pb2 import Definition
 from brigand.proto.families_pb2 import Prior
@@ -34,6 +33,9 @@ def home() -> Path:
 def open_families(server: str | None) -> Iterator[Families]:
     """A server's, if one is given or BRIGAND_SERVER names one; else this machine's."""
     if server or os.environ.get("BRIGAND_SERVER"):
+        # Imported here, since an Agent uses this module and must not load grpcio.
+        from brigand.common.rpc.client import Client
+
         with Client(server) as client:
             yield client.families
         return
