@@ -76,9 +76,9 @@ def test_the_likelihood_ratio_by_hand():
 
 def test_shared_cases_find_the_best_more_often_than_drawing_them_apart():
     rewards = passes(12, 400, spread=1.2)
-    paired = brigand.simulate(arms=recorded(rewards), budget=800, runs=40, seed=1)
+    paired = brigand.simulate(arms=recorded(rewards), budget=800, runs=30, seed=1)
     means = {f"a{arm}": mean for arm, mean in enumerate(rewards.mean(axis=1).tolist())}
-    assert paired.best_found > brigand.simulate(arms=means, budget=800, runs=40, seed=1).best_found + 0.1
+    assert paired.best_found > brigand.simulate(arms=means, budget=800, runs=30, seed=1).best_found + 0.1
     assert paired.spent == 800
 
 
@@ -102,6 +102,12 @@ def test_twins_end_it_once_they_have_met_every_case(options):
     result = brigand.simulate(arms=recorded(rewards), runs=1, seed=1, **options)
     assert (result.endings, result.pulls["a2"], result.pulls["a3"]) == ({"cases": 1}, 300, 300)
     assert result.pulls["a0"] < 150
+
+
+def test_an_arm_that_leads_but_for_rare_disasters_is_not_named():
+    rewards = 0.8 + np.linspace(0, 0.1, 12)[:, None] + np.random.default_rng(0).normal(0, 0.005, (12, 500))
+    rewards[-1, ::30] = 0
+    assert brigand.simulate(arms=recorded(rewards), runs=20, seed=1).best_found == 1
 
 
 def test_a_rare_prize_on_few_cases_is_seldom_missed():

@@ -45,7 +45,7 @@ class Differences(NamedTuple):
 
 class PairedFit:
     def __init__(self, model: RewardModel, results: Results, arms: int, cases: int) -> None:
-        self.results, self.cases = results, cases
+        self._model, self.results, self.cases = model, results, cases
         arm, case, reward = results
         self.raw = raw = Evidence.of_rewards(arm, reward, arms)
         met = np.maximum(raw.pulls, 1)
@@ -63,7 +63,19 @@ class PairedFit:
         self.means = np.where(unseen > 0, np.clip(means, model.low, model.high), raw.means)
         # The variance of each mean's error. The part that all arms share is left out, since it moves no comparison.
         self.errors = noise * unseen / met
-        self.evidence = _equivalent(model, self.means, self.errors, noise, raw.pulls > 0)
+        self._noise, self.evidence = noise, _equivalent(model, self.means, self.errors, noise, raw.pulls > 0)
+
+    def cautious_evidence(self, chosen: Array) -> Evidence:
+        """As if one case in the next n, n being those met, could be a chosen arm's worst or another arm's best.
+
+        A test at three standard errors then keeps to the rule of three for outcomes that have not been seen yet.
+        """
+        model, met, reward = self._model, np.maximum(self.raw.pulls, 1), self.results.reward
+        low, high = (model.low, model.high) if isinstance(model, Bounded) else (reward.min(), reward.max())
+        falls = np.isin(np.arange(len(met)), chosen) != model.minimize
+        reach = np.where(falls, self.means - low, high - self.means)
+        errors = np.maximum(self.errors, (reach / met) ** 2 * (1 - met / self.cases))
+        return _equivalent(model, self.means, errors, self._noise, self.raw.pulls > 0)
 
     def differences(self, rival: int) -> Differences:
         arm, case, reward = self.results

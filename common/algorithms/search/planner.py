@@ -28,13 +28,14 @@ class SearchConstants:
     RIVAL_PULLS, WINNER_PULLS = 5, 150
     # With cases and no `stop_at`, an arm is a contender until it is ruled out this surely.
     CONTENDER_CONFIDENCE = 0.999
-    # With cases and a budget, the field narrows from this share of the arms to this many for each place in the top.
-    FIRST_FIELD, LAST_FIELD = 0.6, 1.5
-    # An arm's place in the field goes by its mean plus this many standard deviations.
+    # With cases and a budget, the field narrows from this share of the arms to the top and this many more. Sharing
+    # calls by expected improvement instead named the best in 65% of runs on recorded results, against 70%.
+    FIRST_FIELD, LAST_SPARE = 0.6, 0.5
+    # An arm's place in the field goes by its mean plus this many standard deviations. 0 and 0.8 are a point worse.
     OPTIMISM = 0.4
-    # Every arm first meets this many cases, if the budget allows.
+    # Every arm first meets this many cases, if that takes at most a quarter of the budget.
     OPENING_CASES = 3
-    # With no budget, the top goes this many times as far as its rivals, which are then ruled out sooner.
+    # With no budget, the top goes this many times as far as its rivals. That saves a fifth of the calls.
     LEAD = 4
 
 
@@ -121,7 +122,7 @@ class Planner:
         if (owed := np.clip(opening - given, 0, room) * usable).any():
             return Plan(owed)
         top, contenders = self._best_first(posterior.mean, usable & (made > 0))[: self.top], usable
-        if len(top) == min(self.top, usable.sum()) and (self.settings.HasField("stop_at") or fit):
+        if 0 < len(top) == min(self.top, usable.sum()) and (self.settings.HasField("stop_at") or fit):
             contenders = usable & ~self._ruled_out(evidence, top, made.sum(), fit)
             if contenders.sum() == len(top):
                 if (owed := np.clip(self._least_to_stop(top, len(made)) - given, 0, room) * usable).any():
@@ -155,7 +156,7 @@ class Planner:
         """
         field, pace = contenders & (standing.room > 0), np.ones(len(contenders))
         if self.settings.budget:
-            first, last = SearchConstants.FIRST_FIELD * standing.usable.sum(), SearchConstants.LAST_FIELD * self.top
+            first, last = SearchConstants.FIRST_FIELD * standing.usable.sum(), self.top + SearchConstants.LAST_SPARE
             width = max(round(first * (last / first) ** standing.progress), self.top + 1)
             promise = posterior.mean + SearchConstants.OPTIMISM * np.sqrt(posterior.variance)
             arms = self._best_first(promise, field)[:width]
@@ -169,7 +170,7 @@ class Planner:
         """The arms that every arm of the top beats."""
         settings = self.settings
         needed = threshold(settings.stop_at or SearchConstants.CONTENDER_CONFIDENCE, calls)
-        out = np.ones(len(evidence), bool)
+        out, evidence = np.ones(len(evidence), bool), fit.cautious_evidence(top) if fit else evidence
         for chosen in top.tolist():
             ratios = log_likelihood_ratios(self.model, evidence, chosen, settings.tolerance)
             out &= ratios > needed

@@ -17,7 +17,7 @@ class Search(Pooled):
         self._planner = Planner(definition)
 
     def _plan(self, fleet: Fleet, arms: Array) -> None:
-        settings, planner, spent, evidence = self.settings, self._planner, fleet.spent, fleet.evidence
+        settings, planner, spent, evidence = self.settings, self._planner, fleet.spent, fleet.totals
         left = min(planner.budget - spent, (settings.horizon - fleet.clock) * len(fleet.ranks))
         size = planner.step_size(spent, len(arms))
         plan = planner.plan(evidence, Standing(fleet.usable, evidence.pulls, np.full(self.arms, np.inf)), size)

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Container, Sequence
 from functools import cached_property
+from itertools import chain
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from brigand.common.results_builder import Estimates
 from brigand.common.stats.evidence import Array, Evidence
 from brigand.common.stats.random_streams import COORDINATOR, apportion, random_stream
 from brigand.proto.experiment_pb2 import Definition
+from brigand.proto.rounds_pb2 import JoinRequest, Welcome
 from brigand.proto.stored_pb2 import Member
 from brigand.server.coordinators.base import Records
 from brigand.server.coordinators.calls.coordinator import CallsCoordinator
@@ -22,7 +24,7 @@ from brigand.server.coordinators.calls.log import CALL, GIVEN_UP, ROW
 from brigand.server.coordinators.calls.paired_facts import paired_estimates, paired_facts
 from brigand.server.coordinators.calls.supply import Lease, Supply
 
-# The arms of a step are leased in turns, this many calls of one at a time if the step is large.
+# The arms of a step are leased in at most about this many turns.
 TURNS = 2_000
 _UNPLANNED = Plan(np.zeros(0))
 
@@ -40,15 +42,17 @@ class SearchCoordinator(CallsCoordinator):
         self._counted: tuple[int, Evidence] | None = None
         self._fitted: tuple[int, PairedFit] | None = None
         self._plan, self._planned_at = _UNPLANNED, -1
+        self.planner = Planner(definition)
         super().__init__(definition, records, now)
         # Format 1 stored only the sums of its calls.
         self._earlier_pulls = int(self._totals.pulls.sum())
         self._rng = random_stream(self.settings.seed, COORDINATOR, 2**33 + self.calls.next_serial)
 
-    @cached_property
-    def planner(self) -> Planner:
-        """Made at first use, since the first agent to join may change the prior."""
-        return Planner(self.definition)
+    def join(self, request: JoinRequest, now: float) -> Welcome:
+        priors, welcome = self.priors, super().join(request, now)
+        if self.priors is not priors:
+            self.planner = Planner(self.definition)
+        return welcome
 
     @property
     def _takes_leases(self) -> bool:
@@ -136,7 +140,7 @@ class SearchCoordinator(CallsCoordinator):
             if not self._queue:
                 if planned or not self._should_plan():
                     break
-                self._make_plan(room - len(leases), leases)
+                self._enqueue(self._next_step(room - len(leases), leases))
                 planned = True
                 continue
             arm, count = self._queue.popleft()
@@ -162,7 +166,8 @@ class SearchCoordinator(CallsCoordinator):
         news = len(self.log) - self._planned_at
         return self._plan.pulls is not None or news > (len(self.log) / 50 if self.dispatcher.outstanding else 0)
 
-    def _make_plan(self, least: int, granting: Sequence[Lease] = ()) -> None:
+    def _next_step(self, least: int, granting: Sequence[Lease] = ()) -> Array:
+        """Plan afresh, and give each arm's calls. `granting` are leases that the dispatcher has yet to note."""
         fit, order, usable, dispatcher = self.fit(), self._order, self.usable(), self.dispatcher
         if fit is None:
             # A failed call leaves no trace here, so those that were given are counted afresh.
@@ -178,25 +183,27 @@ class SearchCoordinator(CallsCoordinator):
         standing = Standing(usable, order.given, room, gone / max(gone + min(left, order.room.sum()), 1))
         self._plan = self.planner.plan(fit.evidence if fit else self.totals, standing, size, fit)
         self._planned_at = len(self.log)
-        if (wanted := self._plan.pulls) is not None and left > 0:
-            counts = apportion(wanted / wanted.sum(), min(max(round(wanted.sum()), 1), left), self._rng)
-            turn = -(-int(counts.sum()) // TURNS)
-            arms = np.repeat(np.arange(len(counts)), turns := -(-counts // turn))
-            done = np.arange(len(arms)) - np.repeat(turns.cumsum() - turns, turns)
-            # Arms advance together, so that a step which is cut short has favoured none.
-            shuffled = np.argsort((done + self._rng.random(len(arms))) / turns[arms])
-            sizes = np.minimum(counts[arms] - done * turn, turn)
-            self._queue.extend(zip(arms[shuffled].tolist(), sizes[shuffled].tolist(), strict=True))
+        if (wanted := self._plan.pulls) is None or left <= 0:
+            return np.zeros(len(usable), np.int64)
+        return apportion(wanted / wanted.sum(), min(max(round(wanted.sum()), 1), left), self._rng)
+
+    def _enqueue(self, counts: Array) -> None:
+        """Arms advance together, in random turns, so that neither an agent nor a step that is cut short favours any."""
+        turn = counts.sum() // TURNS + 1
+        arms = np.repeat(np.arange(len(counts)), turns := -(-counts // turn))
+        done = np.arange(len(arms)) - np.repeat(turns.cumsum() - turns, turns)
+        order = np.argsort((done + self._rng.random(len(arms))) / turns[arms])
+        sizes = np.minimum(counts[arms] - done * turn, turn)
+        self._queue.extend(zip(arms[order].tolist(), sizes[order].tolist(), strict=True))
 
     def replay(self, rewards_of: Callable[[Array, Array], Array]) -> None:
         """Play to the end with no agents, a step at a time, given a table's rewards by arms and cases."""
         while not self.run.ending:
-            self._make_plan(1)
-            calls = [(arm, case) for arm, count in self._queue for case in self._order.take(arm, count)]
-            self._queue.clear()
-            rows = np.zeros(len(calls), ROW)
-            rows["arm"], rows["case"] = arms, cases = np.array(calls, int).reshape(-1, 2).T
-            rows["reward"] = rewards_of(arms, cases)
+            counts = self._next_step(1)
+            taken = {arm: self._order.take(arm, int(counts[arm])) for arm in np.flatnonzero(counts).tolist()}
+            arms = np.repeat(np.array(list(taken), int), [*map(len, taken.values())])
+            cases, rows = np.fromiter(chain(*taken.values()), int), np.zeros(len(arms), ROW)
+            rows["arm"], rows["case"], rows["reward"] = arms, cases, rewards_of(arms, cases)
             self.log.append(rows, {})
             self.tick(0)
 
@@ -212,7 +219,7 @@ class SearchCoordinator(CallsCoordinator):
         if self.run.stopping:
             self._end("stopped")
         elif self._calls_left() <= 0:
-            self._make_plan(0)
+            self._next_step(0)
             self._end(self._reason() or ("budget" if 0 < self.settings.budget <= self.spent else "horizon"))
         elif self._planned_at == len(self.log) and not self.dispatcher.retries and (reason := self._reason()):
             breaker = self.dispatcher.breaker
@@ -221,7 +228,10 @@ class SearchCoordinator(CallsCoordinator):
                 self._end(reason)
 
     def _reason(self) -> str:
-        return "" if self._plan.pulls is not None else "sure" if self._plan.sure else "cases"
+        """Why the last plan needs no more calls, if it needs none."""
+        if self._plan.pulls is not None:
+            return ""
+        return "sure" if self._plan.sure else "cases" if self.definition.cases.names else ""
 
     def _lose(self, member: Member, fate: str) -> None:
         super()._lose(member, fate)
