@@ -17,7 +17,7 @@ class Exploration:
     # chance that a neglected arm has become the best counts from NEAR times, if it would only just be, to FAR times,
     # if it might be by a natural step. As that chance passes SMALL, it counts for what it is. With FAR at 2, a rise
     # from 20% to 45% past a leader at 35% takes twice as long to find. With NEAR at 8, steady arms cost 60% more.
-    NEAR, FAR, SMALL = 0.5, 12.0, 0.003
+    NEAR, FAR, SMALL = 0.5, 10.0, 0.003
     # A young experiment may not last long enough for that to pay, so FAR is a quarter in force at this age.
     YOUTH = 50_000
     # Among more arms than this, only those with the most traffic are suspected of change.
