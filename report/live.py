@@ -12,6 +12,8 @@ from brigand.report.view import Row, Rows, Section, Table, View
 from brigand.report.wording import chance, clipped, estimate
 
 CHANGES_SHOWN = 20
+# The mean of fewer rewards would be mostly noise.
+FEWEST_PULLS_CHARTED = 5
 
 
 def _when(time: float) -> str:
@@ -96,7 +98,10 @@ class LiveView(View):
     def _over_time(self, title: str, column: str, axis: str) -> Chart | None:
         by_arm = defaultdict(list)
         for row in self.result.get("history_table", ()):
-            by_arm[row["arm"]].append((row["time"], row[column]))
+            if column == "share" or row["pulls"] >= FEWEST_PULLS_CHARTED:
+                by_arm[row["arm"]].append((row["time"], row[column]))
+            else:
+                by_arm.setdefault(row["arm"], [])
         lines = [series(arm, points) for arm, points in by_arm.items()]
         marks = [(change["time"], _moved(change)) for change in self.result.changes]
         return chart(title, "time", axis, lines, time=True, percent=column == "share", marks=marks)

@@ -1,6 +1,7 @@
 """The statistics of live traffic, driven through the live model's own interface on a simulated clock."""
 
 import itertools
+import json
 
 import numpy as np
 import pytest
@@ -262,3 +263,38 @@ def test_reading_the_result_does_not_keep_old_policies_in_use():
     assert replay.result().shares["arm-0"] < 0.1
     assert replay.model.refresh(MIDNIGHT + replay.seconds)
     assert not replay.model.refresh(MIDNIGHT + replay.seconds)
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_odd_traffic_always_gives_proper_chances_and_a_proper_result(seed):
+    rng = np.random.default_rng(seed)
+    arms, gaussian = int(rng.choice([1, 2, 3, 7, 70, 300])), seed % 2
+    options = {"goal": rng.choice(["maximize", "minimize"]), "reward_window": rng.choice([0, 0, 5, 3600])}
+    options |= {"reward": "gaussian"} if gaussian else {"reward_range": (-3, 5)}
+    replay = Replay(arms, seed, **options, **({"control": "arm-0"} if rng.random() < 0.3 else {}))
+    levels = [0, 0, 1, -1, 1e-160, 1e9, 1e100, -1e100] if gaussian else [-3, 0, 5, 5]
+    for _ in range(5):
+        values, wobble = rng.choice(levels, arms), rng.choice([0, 0.5])
+        among = None if rng.random() < 0.5 else rng.permutation(arms)[: rng.integers(1, arms + 1)].tolist()
+
+        def outcome(chosen, values=values, wobble=wobble):
+            return values[chosen] * (1 - wobble * rng.random(len(chosen))) * rng.choice([1, 1, 1, np.nan], len(chosen))
+
+        for _ in range(6):
+            replay.step(rng.choice([0, 1, 100, 1e6]), (among, rng.choice([1, 3, 300]), outcome))
+            chances = replay.model.policy(None).probabilities
+            assert chances.min() >= 0
+            assert chances.sum() == pytest.approx(1)
+        result = json.loads(json.dumps(replay.result(details=True), allow_nan=False))
+        if result["best_arm"]:
+            assert sum(result["p_best"].values()) == pytest.approx(1)
+            assert min(result["p_best"].values()) >= 0
+            assert result["interval"][0] <= result["means"][result["best_arm"]] <= result["interval"][1]
+
+
+def test_a_swing_of_all_arms_is_no_change_and_costs_little():
+    replay, lost = Replay(4, 0), 0.0
+    for step in range(144):
+        rates = np.array([0.7, 0.8, 1.0, 1.3]) * (0.05 + 0.04 * np.sin(2 * np.pi * step / 144))
+        lost += replay.run(600, 5, replay.clicks(rates), most=1000) @ (rates.max() - rates)
+    assert (replay.result().changes, lost < 300) == ([], True)

@@ -19,7 +19,7 @@ from brigand.common.stats.quadrature import chances_of_best, distinct, expected_
 
 
 class Caution:
-    # An arm that has changed has at least this chance of having gone back since it was last pulled.
+    # A rival that has changed has at least this chance of having gone back since it was last pulled.
     GONE_BACK = 0.02
     # Arms that are not equal differ by a little or by a lot: standard deviations, in natural steps of the link.
     DIFFERENCES = np.array([[0.3], [3.0]])
@@ -64,7 +64,8 @@ def estimates(
     posterior = _widened(posterior, late).sharpened(1 - Caution.MOVING * (1 - beliefs.level.filters[0, 0]))
 
     chance, centre, width = beliefs.bells(slots)
-    chance[:, Kind.BACK - len(Kind)] += Caution.GONE_BACK * (Hypotheses(*beliefs.hypotheses).before_width[slots, 0] > 0)
+    changed = Hypotheses(*beliefs.hypotheses).before_width[slots, 0] > 0
+    chance[:, Kind.BACK - len(Kind)] += Caution.GONE_BACK * changed * (np.arange(len(slots)) != leader)
     chance /= chance.sum(axis=1, keepdims=True)
     p_best = np.zeros(len(slots))
     p_best[active] = chances_of_best(posterior[active].with_variance_floor(), points=128)
@@ -96,7 +97,8 @@ def estimates(
     least, most = model.low, model.high
     if scale.linear:
         # Rewards that have all had one sign, as times and prices have, are taken to keep it.
-        means = np.clip(means, *extremes)
+        means, least, most = np.clip(means, *extremes), -np.inf, np.inf
+        intervals = np.array([np.minimum(intervals[:, 0], means), np.maximum(intervals[:, 1], means)]).T
         least, most = 0 if extremes[0] >= 0 else least, 0 if extremes[1] <= 0 > extremes[0] else most
     missed = chance[:, 1:] * np.maximum(scale.inverse(centre[:, 1:]) - scores[leader], 0) * (gaps[:, None] > 1e-300)
     loss = (expected_losses(posterior[active])[active.searchsorted(leader)] + missed[active].sum()) * scale.unit

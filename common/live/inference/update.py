@@ -186,7 +186,7 @@ class _Update:
         score, halves = step.pair_contrasts(means, self.state.audience)
         added = ((step.by_arm(halves) + step.by_rival(halves)) / scale.slope(means))[:, None] * (rows.worth > 0)
         worth = rows.worth + added + 1e-300
-        change = (score[:, None] - added * (rows.mean - rows.mean[:, :1])) / worth * (rows.worth > 0)
+        change = (score[:, None] - added * (rows.mean - rows.mean[:, :1])) * (rows.worth > 0) / np.maximum(worth, 1)
         rows.m2[:] += added * beliefs.present.noise[:, None]
         rows.paired[:] += (1 - rows.paired) * (added / worth)
         rows.worth[:] += added
