@@ -6,7 +6,7 @@ import resource
 from pathlib import Path
 
 SPEED = ["decisions", "rounds", "syncs", "startup", "simulation", "scaling", "tables", "gateway"]
-STATISTICS = ["regret", "search", "traffic", "families"]
+STATISTICS = ["regret", "search", "traffic", "changing", "families"]
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m benchmarks")
