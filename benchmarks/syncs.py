@@ -2,17 +2,27 @@
 
 import asyncio
 import itertools
+import random
+import resource
 import time
+from contextlib import asynccontextmanager
 from pathlib import Path
 
 import grpc
+import numpy as np
 
 import brigand
 from benchmarks.harness import brigand_server, fresh_arms, process, table
 from benchmarks.rounds import BARE
+from brigand.agent.live.sync.link import LONGEST_PAUSE_S
+from brigand.common.live.context.live_model import ContextualModel
+from brigand.common.live.observations import Decisions, Observations, Rewards
 from brigand.common.rpc import channels, status
 from brigand.common.rpc.live_methods import SYNC
 from brigand.common.rpc.urls import resolve
+from brigand.common.spec.definition import define
+from brigand.common.spec.options import Spec
+from brigand.common.spec.tables.arms import ArmsTable
 from brigand.proto.experiment_pb2 import Definition
 from brigand.proto.live_pb2 import Delta, RegisterRequest, SyncReply, SyncRequest, Update
 
@@ -65,40 +75,76 @@ async def empty_handler(agent):
 
 def usual_tally(names):
     """200 decisions and rewards on five arms, as in a second of a settled experiment."""
-    agent = brigand.Agent("syncs", names[:5])
-    core = agent._core
-    core.shares = True
-    for number, decision in enumerate([agent.choose() for _ in range(200)]):
-        agent.reward(decision, number % 4 == 0)
-    core.collect(time.time())
-    return core.model.encode(core.unsent)[0]
+    model = ContextualModel(define("syncs", Spec(live=True), ArmsTable(names[:5])))
+    now, slots, ones = np.full(200, time.time()), np.arange(200) % 5, np.ones(200)
+    drawn = now, slots, ones / 5, 0 * slots
+    rewards = Rewards(*drawn, now, 1.0 * (np.arange(200) % 4 == 0))
+    return model.encode(model.tally(Observations(Decisions(*drawn, ones), rewards)))[0]
 
 
-async def syncing_agent(link, metadata, tally):
+async def syncing_process(link, metadata, tally, agents):
+    """A function that syncs so many Agents once, and returns the size of the reply."""
     stream = link.stream_stream(SYNC.path, SyncRequest.SerializeToString, SyncReply.FromString)(metadata=metadata)
-    await stream.write(SyncRequest(updates=[Update(register=RegisterRequest(seed=Definition(name="syncs")), known={})]))
-    (answer,) = (await stream.read()).answers
-    request = SyncRequest(updates=[Update(registration=answer.registration, delta=Delta(tally=tally), known={})])
-    (update,) = request.updates
+    await stream.write(SyncRequest(updates=[Update(register=RegisterRequest(seed=Definition(name="syncs")))] * agents))
+    answers = (await stream.read()).answers
+    request = SyncRequest(
+        updates=[Update(registration=each.registration, delta=Delta(tally=tally)) for each in answers]
+    )
+    for update in request.updates:
+        update.known.SetInParent()
 
     async def sync():
-        update.delta.number += 1
+        for update in request.updates:
+            update.delta.number += 1
         await stream.write(request)
-        update.known.CopyFrom((await stream.read()).answers[0].view.revisions)
+        reply = await stream.read()
+        for update, answer in zip(request.updates, reply.answers, strict=True):
+            assert not answer.status, answer.error
+            update.known.CopyFrom(answer.view.revisions)
+        return reply.ByteSize()
 
     return sync
 
 
-async def real_handler(arms):
+@asynccontextmanager
+async def fleet(arms, processes, agents_each=1):
     with brigand_server() as (data, server), brigand.Client(data / "agent.url") as client:
         names, url = list(fresh_arms(arms)), resolve(data / "agent.url")
         client.create("syncs", arms=names, algorithm="pooled")
-        tally = usual_tally(names)
+        tally, metadata = usual_tally(names), status.metadata_for(url)
         credentials, options = channels.channel_arguments(url)
-        links = [grpc.aio.secure_channel(url.address, credentials, options) for _ in range(AGENTS)]
-        measured = await rate(server, [await syncing_agent(link, status.metadata_for(url), tally) for link in links])
+        links, syncs = [grpc.aio.secure_channel(url.address, credentials, options) for _ in range(processes)], []
+        for start in range(0, processes, 100):
+            some = links[start : start + 100]
+            syncs += await asyncio.gather(*(syncing_process(link, metadata, tally, agents_each) for link in some))
+        yield server, syncs
         await asyncio.gather(*(link.close() for link in links))
-        return measured
+
+
+async def real_handler(arms):
+    async with fleet(arms, AGENTS) as (server, syncs):
+        return await rate(server, syncs)
+
+
+async def large_fleet(arms, processes, agents_each):
+    """Each process syncs, and then pauses for a second, as an Agent does."""
+    periods, sizes = [], []
+
+    async def keep_syncing(sync):
+        await asyncio.sleep(random.random())
+        await sync()
+        await sync()
+        heard_at = time.perf_counter()
+        while time.perf_counter() < until:
+            await asyncio.sleep(LONGEST_PAUSE_S)
+            sizes.append(await sync() / agents_each)
+            periods.append(time.perf_counter() - heard_at)
+            heard_at += periods[-1]
+
+    async with fleet(arms, processes, agents_each) as (_, syncs):
+        until = time.perf_counter() + 2 * SECONDS
+        await asyncio.gather(*map(keep_syncing, syncs))
+    return arms, processes * agents_each, processes, *np.percentile(periods, [50, 99]), float(np.mean(sizes))
 
 
 async def rows():
@@ -110,3 +156,7 @@ async def rows():
 def figures():
     header = ["Arms", "brigand", "Server's CPU µs each", "Empty handler", "Empty, on a stream", "÷ handler", "÷ stream"]
     table("Syncs a second, 1,000 agents", header, asyncio.run(rows()))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    header = ["Arms", "Agents", "Connections", "Seconds between views", "99th percentile", "Bytes in a view"]
+    sizes = [(10, 10_000, 1), (10_000, 1_000, 10)]
+    table("A large fleet", header, [asyncio.run(large_fleet(*size)) for size in sizes])

@@ -1,6 +1,7 @@
 """`brigand.Agent` by itself, with no server."""
 
 import asyncio
+import base64
 import copy
 import enum
 import json
@@ -259,6 +260,7 @@ def test_among_matches_a_name_in_another_unicode_form():
 def test_a_table_gives_its_rows_as_arms():
     agent = Agent("x", [{"arm": "a", "successes": 10, "trials": 1000}, {"arm": "b", "successes": 300, "trials": 1000}])
     assert agent.status().arms == ["a", "b"]
+    assert agent.result().shares["b"] > 0.7
 
 
 @pytest.mark.parametrize("arms", [["a", "b"], [7, 8], Route])
@@ -375,3 +377,22 @@ def test_a_family_on_this_machine_teaches_an_agent_with_no_server():
         with Agent("x", RATES, family="pages", seed=seed) as agent:
             play(agent, 1000, {"a": 0.1, "b": 0.2, "c": 0.9}, seed)
     assert Agent("next", RATES, family="pages").result().shares["c"] > 0.8
+
+
+def test_a_token_carries_its_context_and_reveals_none_of_it(clock):
+    agent = Agent("x", RATES, seed=1, clock=clock)
+    decisions = [agent.choose(context={"plan": plan}) for plan in ("free", "free", "enterprise-with-a-long-name")]
+    assert len({len(decision.token) for decision in decisions}) == 1
+    for decision in decisions:
+        _, fields, conditions = agent._core.key_ring.read(decision.token, clock())
+        assert fields[-8:] + conditions == decision._draw[16:]
+    tails = [base64.urlsafe_b64decode(decision.token[:-24] + "==")[44:] for decision in decisions]
+    assert not any(tails[0][start : start + 4] in tails[1] + decisions[0]._draw for start in range(len(tails[0]) - 3))
+
+
+@pytest.mark.parametrize("context", [[1], "phone", {"a": [1]}, {"a": math.nan}, {"a": {}}])
+def test_a_bad_context_raises_and_counts_no_decision(context):
+    agent = Agent("x", RATES)
+    with pytest.raises(brigand.InputError, match=r"context|feature"):
+        agent.choose(context=context)
+    assert not any(agent.result().decisions.values())

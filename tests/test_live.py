@@ -50,13 +50,13 @@ def script(source, *arguments):
 
 
 def test_agents_learn_as_one(server):
-    with Agent("x", ARMS, server.url, min_share=0.01) as first:
-        chosen = play(first, 3000)
+    with Agent("x", ARMS, server.url) as first:
+        chosen = play(first, 500)
         first.flush()
         assert pulls(server) == chosen
         assert (first.status().connected, first.status().unsent) == (True, 0)
     with Agent("x", server=server.agent_file) as second:
-        assert Counter(second.choose().arm for _ in range(100))["b"] > 85
+        assert Counter(second.choose().arm for _ in range(100))["b"] > 90
     (status,) = cli_json("status", "x", "--server", server.agent_file)
     assert (status.best_arm, status.regret, status.rewards["b"]) == ("b", None, chosen["b"])
     assert status.intervals["b"][0] < status.means["b"] < status.intervals["b"][1]

@@ -2,17 +2,26 @@
 
 import math
 import time
+from collections import Counter
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from brigand import Agent
+from brigand.agent.live.sync.outbox import Outbox
 from brigand.agent.live.sync.state import SyncState
 from brigand.common.live.observations import Observations, Rewards
+from brigand.common.live.patches import ViewHistory, patched, revision_of
 from brigand.common.live.tokens import FORMAT, REWARD_FIELDS
 from brigand.common.rpc.live_methods import SYNC
+from brigand.common.spec.definition import define
+from brigand.common.spec.options import Spec
+from brigand.common.spec.tables.arms import ArmsTable
 from brigand.proto.experiment_pb2 import Definition
 from brigand.proto.live_pb2 import Delta, RegisterRequest, SyncRequest, TokenRewards, Update
+from brigand.server.coordinators.live import LiveCoordinator
 
 INVALID_ARGUMENT, ABORTED = 3, 10
 
@@ -128,3 +137,84 @@ def test_impossible_deltas_and_token_rewards_change_nothing(server):
     assert script.call(Update(registration=registration, token_rewards=groups)).undeliverable == 2
     result = server.admin.status("x")
     assert (result.pulls, result.rewards["a"], result.refused) == ({"a": 2, "b": 0}, 2, {"invalid": 8, "expired": 1})
+
+
+def test_rewards_outlast_a_view_that_was_made_before_they_arrived(server):
+    script = Script(server, reward_window=60)
+    stale = script.sync.view.model
+    for _ in range(300):
+        decision = script.agent.choose()
+        script.agent.reward(decision, decision.arm == "b")
+    answer = script.send()
+    answer.view.model, answer.view.lacks_update = stale, True
+    script.sync.receive(answer, time.time())
+    assert sum(script.agent.choose().arm == "b" for _ in range(20)) > 16
+
+
+def test_what_is_handed_over_during_a_call_counts_once(server):
+    script = Script(server)
+    script.play(3)
+    answer = script.send()
+    script.play(4)
+    outbox = Outbox(script.sync.hand_over(time.time()), Counter())
+    script.play(5)
+    script.sync.receive(answer, time.time())
+    assert script.sync.flushed < script.sync.begun
+    script.flush()
+    while not outbox.empty:
+        update = outbox.update()
+        assert outbox.acknowledge(update, script.call(update)) is None
+    assert script.stored() == 12
+
+
+def test_more_token_rewards_than_fit_in_a_call_or_in_memory(server, monkeypatch):
+    monkeypatch.setattr("brigand.agent.live.sync.outbox.TOKEN_BYTES_PER_UPDATE", 1)
+    monkeypatch.setattr("brigand.agent.live.sync.state.MAX_TOKEN_REWARDS", 2_500)
+    script = Script(server)
+    for _ in range(2):
+        for _ in range(2_501):
+            script.agent.reward(script.agent.choose().token, 0.5)
+        script.flush()
+    assert (script.stored(), server.admin.status("x").refused) == (5_000, {"dropped": 2})
+
+
+def test_a_view_carries_only_what_has_changed_and_arrives_whole(server):
+    script = Script(server, [f"arm-{number}" for number in range(5_000)])
+    for _ in range(3):
+        for _ in range(50):
+            script.agent.reward(script.agent.choose(["arm-7"]), 1)
+        answer = script.send()
+        script.sync.receive(answer, time.time())
+    whole = script.call(Update(registration=script.sync.outbox.state.registration, known={})).view.model
+    assert script.sync.view.model == whole
+    assert 0 < answer.view.patch.ByteSize() < len(whole) / 20
+
+
+@given(st.lists(st.lists(st.sampled_from([b"\0" * 8, b"12345678", b"abc"]), max_size=12).map(b"".join), min_size=1))
+def test_a_patch_leads_from_any_earlier_view_to_the_latest(views):
+    history = ViewHistory()
+    for view in views:
+        history.publish(view)
+    for earlier in views:
+        patch = history.patch_since(revision_of(earlier))
+        assert patch is None or patched(earlier, patch) == views[-1]
+
+
+@pytest.mark.parametrize("pages_kept", [1, 1_000])
+def test_a_server_clock_that_jumps_ten_days_and_back_counts_no_token_twice(monkeypatch, pages_kept):
+    monkeypatch.setattr("brigand.common.live.deduplication.PAGES_KEPT", pages_kept)
+    now, definition, records = 1.8e9, define("x", Spec(live=True), ArmsTable(["a"])), {}
+
+    def at(time, *decisions):
+        coordinator = LiveCoordinator(definition, {key: value for key, value in records.items() if value}, time)
+        arm = coordinator.live_model.keys.item(0)
+        rows = [REWARD_FIELDS.pack(FORMAT, False, 0, *named, arm, made, 1, time, 1) for *named, made in decisions]
+        coordinator.redeem(rows, time)
+        records.update(coordinator.take_changes())
+        return coordinator.pulls
+
+    decisions = [(issuer, 0, now - issuer) for issuer in range(3)]
+    assert at(now, *decisions) == 3
+    at(now + 10 * 86_400)
+    assert sum(key.startswith("claims") and bool(value) for key, value in records.items()) == min(pages_kept, 3)
+    assert at(now + 5, *decisions, (9, 0, now + 1)) == 4

@@ -35,6 +35,7 @@ class Sampler(DecisionPool):
         self._rng, self._uniform = rng, random.Random(rng.bytes(32)).random
         self.expires = self._reviewed_at = 0.0
         self._until_review = self._lately_taken = 0
+        self._met: set[int] = set()
         # Set whenever a decision has had to wait for new policies.
         self.has_news = False
 
@@ -48,7 +49,7 @@ class Sampler(DecisionPool):
     ) -> PresampledDecision:
         """A decision for which no batch is ready. `key` stands for `among` and the context."""
         spent = None
-        while batch := self.batches.get(key):
+        while self.batches and (batch := self.batches.get(key)):
             if batch.taken == batch.size:
                 self._until_review -= self.close(key).size
                 spent = batch
@@ -59,7 +60,7 @@ class Sampler(DecisionPool):
         if (now >= self.expires or self._until_review <= 0) and self._review(now, collect):
             known = None
         else:
-            known = self.singles.get(key) or spent
+            known = (self.singles.get(key) if self.singles else None) or spent
         if len(self.rewards) + len(self.drawn) >= MAX_UNCOLLECTED or len(self.closed) >= MAX_BATCHES:
             collect(now)
         policy = known.policy if known else self._model.policy(among and self._arms.names(among), context)
@@ -69,13 +70,24 @@ class Sampler(DecisionPool):
             self.open(key, batch)
             return drawn
         if not isinstance(known, SingleDraws):
-            if len(self.singles) >= MAX_POLICIES:
-                self.singles.clear()
-            known = self.singles[key] = SingleDraws(policy)
+            known = SingleDraws(policy)
+            if context is None or self._has_met(key):
+                if len(self.singles) >= MAX_POLICIES:
+                    self.singles.clear()
+                self.singles[key] = known
         drawn = known.draw(self._arms.by_slot, self._model.keys, self._uniform())
         self.drawn.append(drawn[2])
         self._until_review -= 1
         return drawn
+
+    def _has_met(self, key: Hashable) -> bool:
+        """Whether it was asked for lately. Most contexts with numbers never come again, and are not worth keeping."""
+        if (hashed := hash(key)) in self._met:
+            return True
+        if len(self._met) >= 2 * MAX_POLICIES:
+            self._met.clear()
+        self._met.add(hashed)
+        return False
 
     def _batch(self, key: Hashable, policy: Policy, wanted: int) -> DecisionBatch:
         if len(self.batches) >= MAX_BATCHES:

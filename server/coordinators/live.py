@@ -33,9 +33,9 @@ CONNECTED_S = 10
 HEALTH = {True: "alive", False: "silent"}
 MOST_REGISTRATIONS = 50_000
 MOST_TOKEN_KEYS, LONGEST_TOKEN_KEY = 100, 32
-# Agents get a new view of the evidence once it has grown by this share, or the last view is this old.
-VIEW_GROWTH = 0.01
-VIEW_AGE_S = 1.0
+# Agents get a new view of the evidence once it has grown by this share, or the last view is this old. With very
+# many arms a view takes long to make, so it is kept for a second for each so many of them.
+VIEW_GROWTH, VIEW_AGE_S, ARMS_PER_SECOND = 0.01, 0.5, 50_000
 REFUSALS = frozenset({"duplicate", "expired", "invalid", "dropped"})
 # Agents' clocks follow the server's, so a decision from further in the future than this was never made.
 CLOCK_SLACK_S = 86_400
@@ -208,7 +208,8 @@ class LiveCoordinator(Coordinator):
             self._server_keys = server_keys
             self._restate()
         model, views, cached = self.live_model, self._views, self._view
-        if not cached or model.news >= VIEW_GROWTH or (model.news and abs(now - self._viewed_at) >= VIEW_AGE_S):
+        aged = abs(now - self._viewed_at) >= max(VIEW_AGE_S, len(model.names) / ARMS_PER_SECOND)
+        if not cached or model.news >= VIEW_GROWTH or (model.news and aged):
             views.publish(model.view(now))
             revisions, self._viewed_at = Revisions(terms=self._terms_revision, model=views.revision), now
             self._view = cached = View(revisions=revisions, only_successes=model.only_successes())
