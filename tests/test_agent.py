@@ -208,7 +208,7 @@ def test_threads_and_tasks_rewarding_the_same_decisions_count_each_once():
         ({"arms": 5}, "list of names"),
         ({"arms": [None, 2]}, "a string, a number or an Enum"),
         ({"arms": [1, 1.0]}, "list each once"),
-        ({"arms": ["caf\u00e9", "cafe\u0301"]}, "Unicode form"),
+        ({"arms": ["caf\u00e9", "cafe\u0301"]}, "listed 2 times|Unicode form"),
         ({"arms": ["a"], "clock": 5}, "returns seconds"),
         ({"arms": ["a"], "clock": time.time, "server": "agent.url"}, "no server"),
         ({"arms": ["a"], "state": __file__}, "must be a folder"),

@@ -40,6 +40,8 @@ class AgentCore:
         # The server's clock less this machine's.
         self.clock_offset = 0.0
         self.only_successes = False
+        # While it is stopped nothing is drawn ahead, so that the next `choose` has to ask.
+        self.stopped = False
         self.restart(rng)
         self.adopt(terms)
         self.key_ring.replace(terms.token_keys, self.deduplicator.lifetime)
@@ -93,7 +95,7 @@ class AgentCore:
         return self.sampler.draw(key, among, context, now, self.collect)
 
     def review_ahead(self, now: float) -> None:
-        if self.active:
+        if self.active and not self.stopped:
             self.sampler.review_ahead(now, self.collect)
 
     def eligible(self, among: Among) -> tuple[str, ...]:

@@ -99,11 +99,12 @@ class ProcessHooks:
             try:
                 self._at_signal()
             finally:
-                os.kill(os.getpid(), signal.SIGTERM)
+                if fatal:
+                    os.kill(os.getpid(), signal.SIGTERM)
 
-        if signal.getsignal(signal.SIGTERM) != self._on_sigterm:
-            return  # A later handler has passed the signal on, as it would not have to the default.
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        # If a later handler has passed the signal on, ending the process is its business.
+        if fatal := signal.getsignal(signal.SIGTERM) == self._on_sigterm:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
         thread = threading.Thread(target=end, name=_LAST_THREAD)
         thread.start()
         thread.join(_HANDLER_WAIT_S)

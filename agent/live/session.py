@@ -58,7 +58,7 @@ class Session(ABC):
             self.log = decision_log.DecisionLog(log_target, core.name)
             core.logs = core.issuer.numbered = True
         self.link: Link | None = None
-        self.running = self.closed = False
+        self.running = self.closed = self.saves = False
         with _registry:
             _sessions.add(self)
 
@@ -73,6 +73,7 @@ class Session(ABC):
         if not self.running:
             with self.core.lock:
                 self.running = self.running or self._start()
+                self.core.stopped = not self.running
 
     @abstractmethod
     def _start(self) -> bool:
@@ -95,11 +96,13 @@ class Session(ABC):
 
     def abandon(self) -> None:
         """Its Agent is gone. This runs wherever the garbage collector does, so it must not wait for another thread."""
-        if self.closed or not (self.link or self.log):
-            return self.close()
-        with suppress(RuntimeError):  # The process is ending, and will close it.
-            threading.Thread(target=self.close, name="brigand-close", daemon=True).start()
-        return None
+        if not self.closed and (self.link or self.log):
+            with suppress(RuntimeError):  # The process is ending, and will close it.
+                threading.Thread(target=self.close, name="brigand-close", daemon=True).start()
+        elif self.running and self.saves:
+            self.close()
+        else:
+            _sessions.discard(self)
 
     def after_fork(self, *, in_child: bool) -> None:
         # Decisions still open are now in two processes, so their rewards must go the way of tokens.
@@ -120,10 +123,11 @@ class LocalSession(Session):
     ) -> None:
         super().__init__(core, log_target)
         self._clock, self._file, self._family = clock, file, core.model.definition.settings.family
+        self.saves = bool(file or self._family)
         self._save_at = time.monotonic() + SAVE_EVERY_S if file else math.inf
 
     def _start(self) -> bool:
-        if self.log or self._file or self._family:
+        if self.log or self.saves:
             hooks.watch_end()
         return True
 
@@ -270,8 +274,7 @@ def close_all(sessions: list[Session], timeout: float) -> None:
     for session in sessions:
         if session.log:
             session.log.close()
-    with _registry:
-        _sessions.difference_update(sessions)
+    _sessions.difference_update(sessions)
 
 
 def _stop(sessions: list[Session], timeout: float) -> None:
@@ -280,7 +283,7 @@ def _stop(sessions: list[Session], timeout: float) -> None:
     for session in sessions:
         with session.core.lock:
             link, was_running = session.link, session.running
-            session.running, session.core.sampler.expires = False, 0
+            session.running, session.core.stopped, session.core.sampler.expires = False, True, 0
             if link and not was_running and link.sync.holds_anything(time.time()):
                 link.attach()
         if link and link in link.thread.clients:
