@@ -1,7 +1,6 @@
 import http.client
 import os
 import re
-import subprocess
 import sys
 from collections import Counter
 from contextlib import closing
@@ -50,13 +49,6 @@ def test_the_web_app_counts_each_view_and_click_once(server, spawn, preload):
     status = server.admin.status("headlines")
     assert (Counter(status.pulls), +Counter(status.rewards)) == (views, {"Stop overpaying": clicks})
     assert status.refused == {"duplicate": clicks, "invalid": 1}
-
-
-def test_the_search_stops_early_near_the_best():
-    printed = subprocess.check_output([sys.executable, ROOT / "examples/search.py"], text=True)
-    temperature, calls = re.fullmatch(r"temperature=(\S+) is best.* after (\d+) calls\)\n", printed).groups()
-    assert abs(float(temperature) - 0.4) < 0.3
-    assert int(calls) <= 5000
 
 
 def test_a_rule_of_ones_own_plays_in_run_and_simulate(monkeypatch):

@@ -1,7 +1,6 @@
 """What an Agent that has a server keeps on the local disk."""
 
 import os
-import shutil
 import signal
 import subprocess
 import sys
@@ -14,6 +13,9 @@ import pytest
 from brigand import Agent
 from brigand.agent.live import local_state
 from brigand.agent.live.sync import closing
+from brigand.common.live.tokens import KeyRing
+from brigand.proto.live_pb2 import Delta
+from brigand.proto.stored_live_pb2 import OutboxState
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*were not sent")
 ARMS = ["a", "b", "c"]
@@ -119,12 +121,11 @@ def test_what_was_saved_for_a_deleted_experiment_is_not_its_successors(server):
     Agent("x", ARMS, server.url).close()
     server.kill()
     leave_unsent(server.url)
-    shutil.copytree("home", "elsewhere")
     server.start().admin.delete("x")
     with Agent("x", ARMS, server.url) as agent:
         chosen = play(agent, 4)
         agent.flush()
-    assert (stored(server), outboxes()[0].parts[0], len(outboxes())) == (chosen, "elsewhere", 1)
+    assert (stored(server), outboxes()) == (chosen, [])
 
 
 def test_a_folder_that_nobody_uses_is_removed(server):
@@ -158,3 +159,17 @@ def test_an_exit_in_an_outage_saves_for_each_agent(server):
     )
     printed = subprocess.run([sys.executable, "-c", source, server.url], capture_output=True, text=True, check=True)
     assert (printed.stderr.count("1 rewards were not sent"), len(outboxes())) == (2, 2)
+
+
+def test_only_one_agent_at_a_time_delivers_and_only_the_owner_waits_for_it(tmp_path):
+    owner, first, second = (local_state.LocalState(tmp_path, "x", "agent.url") for _ in range(3))
+    owner.save_outbox(OutboxState(deltas=[Delta(number=1)]))
+
+    def step(state):
+        updates, settled = state.updates(KeyRing("x"))
+        return len(updates), settled
+
+    assert [step(state) for state in (first, second, owner)] == [(1, False), (0, True), (0, False)]
+    first.receive([])
+    assert step(second) == (1, False)
+    second.receive([])
