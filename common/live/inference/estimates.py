@@ -26,7 +26,8 @@ class Caution:
     # The prior odds that the leader has an equal. Two equal arms then reach 0.95 with a chance of at most 1 / 18.
     EQUAL = 2.0
     # While the level moves, comparisons are worth this much less than they seem, since it is followed with a lag.
-    MOVING = 0.3
+    # With 0.3, equal arms under a daily swing reached 0.95 in 5 of 80 runs.
+    MOVING = 0.5
     # An arm that has been unlucky gets few pulls in which to recover, so for intervals its pulls count as this much.
     STARVED = 0.75
     # An interval covers every hypothesis with at least this chance.
