@@ -1,12 +1,9 @@
-"""Finding the best arm on a budget, beside other methods; how often a sure search was right; and the speed of calls."""
+"""Finding the best arm on a budget, beside other methods, and how often a search that stopped as sure was right."""
 
 import csv
 import importlib.util
 import math
-import random
 import tempfile
-import time
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +11,7 @@ import numpy as np
 import brigand
 from benchmarks.harness import table
 
-RUNS, OPTUNA_RUNS = 400, 20
+RUNS, OPTUNA_RUNS = 300, 30
 BUDGETS = {"judged-53": (1_000, 2_000, 4_000), "classifiers-58": (2_000, 4_000, 8_000)}
 
 
@@ -135,45 +132,6 @@ def without_cases(scenarios):
         yield label, budget, f"{whole.best_found:.1%}", *stopped(label, RUNS, arms=arms, budget=budget)[1:]
 
 
-def uneven_call(arm, pull):
-    """20 ms, or for 2% of calls a second."""
-    time.sleep(1 if random.Random(pull.index).random() < 0.02 else 0.02)
-    return random.random() < 0.5
-
-
-class Stopwatch:
-    """From the first call that a run stores, to its end. Agents take their start-up before that."""
-
-    def __init__(self):
-        self.first = self.last = None
-
-    def serving(self, server): ...
-
-    def starting(self, definition, number, of): ...
-
-    def news(self, news):
-        self.last = time.perf_counter(), news.spent
-        self.first = self.first or (self.last if news.spent else None)
-
-
-def calls_a_second(function, budget, concurrency):
-    with tempfile.TemporaryDirectory() as folder:
-        options = {"arms": list(map(str, range(50))), "agents": 4, "concurrency": concurrency, "budget": budget}
-        brigand.run(reward_fn=function, folder=folder, observer=(watch := Stopwatch()), **options)
-    return (watch.last[1] - watch.first[1]) / (watch.last[0] - watch.first[0])
-
-
-def speeds():
-    calls, started = 8_000, time.perf_counter()
-    with ThreadPoolExecutor(32) as pool:
-        list(pool.map(uneven_call, [""] * calls, [brigand.Pull("", {}, index) for index in range(calls)]))
-    pools = calls / (time.perf_counter() - started)
-    ours = calls_a_second(uneven_call, calls, 8)
-    yield "20 ms, and 2% of them 1 s; 32 slots", ours, f"{pools / ours:.2f} times a thread pool's time"
-    for budget in (100_000, 1_000_000):
-        yield f"no time; {budget:,} calls", calls_a_second(lambda arm: random.random() < 0.5, budget, 1), ""
-
-
 def figures(scenarios):
     with tempfile.TemporaryDirectory() as folder:
         tables = recorded_tables(scenarios, Path(folder))
@@ -183,4 +141,3 @@ def figures(scenarios):
         table(f"Until sure, {RUNS // 2} runs", ["Table", "Ended", "Of those, right", "They spent"], sure)
     header = ["Table", "Budget", "Best found", "Stopped by `--stop-at 0.95`", "Of those, right", "They spent"]
     table(f"Search without cases, {RUNS} runs", header, without_cases(scenarios))
-    table("Calls stored", ["Calls take", "A second", "Beside a thread pool"], speeds())

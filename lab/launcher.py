@@ -115,7 +115,7 @@ class _Launcher(ExitStack):
         self._tasks: list[Result] = []
 
     def outcome(self, *, listed: bool) -> Result | list[Result] | None:
-        results = [aggregation.over_runs(runs) if self._sweeps else runs[0] for runs in self._finished if runs]
+        results = [_over_runs(runs) if self._sweeps else runs[0] for runs in self._finished if runs]
         if results:
             return results if listed else results[0]
         tasks = [task for task in self._tasks if any(task.pulls.values())]
@@ -192,7 +192,7 @@ class _Launcher(ExitStack):
             result = Result(result, name=name, delay_ms=spec.delay_ms, **spec.facts())
             self._tasks.append(_with_regret(definition, result))
             # A command with no --out would only drop them.
-            wanted = not self._sweeps and (self._out or not self._observer)
+            wanted = self._out or not self._observer
             if wanted and (calls := stored_calls(self._client.connection, definition.name)):
                 result["call_table"] = calls
 
@@ -224,11 +224,16 @@ def _with_regret(definition: Definition, result: Result) -> Result:
 
 
 def _in_series(tasks: list[Result]) -> Result:
-    """With the calls of all the tasks, and a column that says whose each is."""
-    series = aggregation.in_series(tasks)
-    if len(called := [task for task in tasks if "call_table" in task]) and tasks[1:]:
-        columns = {
-            title: [cell for task in called for cell in task.call_table[title]] for title in called[0].call_table
-        }
-        series["call_table"] = columns | {"task": [task.name for task in called for _ in task.call_table["arm"]]}
-    return series
+    return _with_calls(aggregation.in_series(tasks), tasks, "task", "name") if tasks[1:] else tasks[0]
+
+
+def _over_runs(runs: list[Result]) -> Result:
+    return _with_calls(aggregation.over_runs(runs), runs, "seed", "seed")
+
+
+def _with_calls(whole: Result, parts: list[Result], title: str, key: str) -> Result:
+    """Adds the calls of all the parts, and a column of this title that has each part's `key`."""
+    if called := [part for part in parts if "call_table" in part]:
+        columns = {name: [cell for part in called for cell in part.call_table[name]] for name in called[0].call_table}
+        whole["call_table"] = columns | {title: [part[key] for part in called for _ in part.call_table["arm"]]}
+    return whole

@@ -93,6 +93,14 @@ def test_an_arm_cannot_win_by_failing_on_the_hard_cases():
     assert result.failures["1"] > 0
 
 
+@pytest.mark.parametrize("all_fail", [False, True])
+def test_without_cases_it_says_if_the_leader_may_lead_by_failing(all_fail):
+    rng = np.random.default_rng(0)
+    hard = None if all_fail else 0.4
+    result = LeasedFleet(2, lambda arm, *_: [(0.9, 1.0), (hard, None)][rng.random() < 0.25][arm], budget=600).play()
+    assert any("0 is better. Give --cases" in note for note in result.notes) != all_fail
+
+
 @pytest.mark.parametrize("failing", [0.1, 0.4])
 def test_calls_that_fail_at_random_are_made_again_and_move_no_mean(failing):
     rewards, rng = table(3), np.random.default_rng(0)

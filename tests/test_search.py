@@ -161,7 +161,7 @@ def rows_of(path):
     "options",
     [
         ("--cases", "cases.jsonl", "--budget", 400, "--out", "out"),
-        ("--algorithm", "pooled", "--horizon", 200),
+        pytest.param(("--algorithm", "pooled", "--horizon", 200), marks=pytest.mark.slow),
         ("--horizon", 200),
     ],
     ids=["search", "pooled", "elimination"],
@@ -184,6 +184,7 @@ def test_after_a_kill_resume_repeats_only_the_calls_under_way(spawn, started, op
         assert sorted(f"{call['arm']} {call['case']}" for call in calls) == sorted(set(started()))
 
 
+@pytest.mark.slow
 def test_a_run_never_replaces_paid_calls_and_its_calls_can_be_replayed(started):
     options = (*RUN, "--cases", "cases.jsonl", "--out", "out")
     first = cli(*options, "--budget", 60, "--top", 2).stdout
@@ -231,6 +232,7 @@ def test_a_run_that_could_be_resumed_says_so(caplog):
     assert "an interrupted run has 9 calls stored" in caplog.text
 
 
+@pytest.mark.slow
 def test_calls_that_agents_never_handed_in_are_counted_and_used(server, spawn, started):
     server.admin.create("x", arms=list("1234"), agents=2, horizon=3000, algorithm="paper", seed=1)
     Path("stall at").write_text("1500")
@@ -253,6 +255,7 @@ def test_calls_that_agents_never_handed_in_are_counted_and_used(server, spawn, s
     assert sum(result.pulls.values()) == result.spent
 
 
+@pytest.mark.slow
 def test_a_server_gives_its_agents_the_cases_and_takes_any_number_of_them(server, spawn, started):
     create = ("create", "x", "--server", server.admin_file, "--arms", "1,2", "--cases", "cases.jsonl", "--agents", 1)
     cli(*create, "--budget", 40)
@@ -267,6 +270,16 @@ def test_a_server_gives_its_agents_the_cases_and_takes_any_number_of_them(server
     cli("report", "x", "--server", server.admin_file, "--out", "out")
     assert sorted(f"{call['arm']} {call['case']}" for call in rows_of("out/calls.csv")) == sorted(set(started()))
     assert len(started()) == 50
+
+
+def test_a_sweep_lists_the_calls_of_every_run_and_is_resumed_as_a_whole():
+    def score(arm):
+        with Path("calls").open("a") as log:
+            return log.write(".") / 2
+
+    for resume in (False, True):
+        result = brigand.run(arms=["a", "b"], reward_fn=score, budget=10, runs=2, agents=1, seed=1, resume=resume)
+        assert (Counter(result.call_table["seed"]), len(Path("calls").read_text())) == ({1: 10, 2: 10}, 20)
 
 
 def test_a_search_on_cases_teaches_its_family():

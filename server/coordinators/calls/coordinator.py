@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from brigand.common import limits
-from brigand.common.errors import ConflictError, InputError, StaleError
+from brigand.common.errors import ConflictError, StaleError
 from brigand.common.results import Result
 from brigand.common.stats.evidence import Array, Evidence
 from brigand.common.stats.random_streams import COORDINATOR, random_stream
@@ -16,12 +16,11 @@ from brigand.proto.stored_pb2 import Failures, Member
 from brigand.server.coordinators.base import Records
 from brigand.server.coordinators.calls.breaker import BreakerConstants, Call
 from brigand.server.coordinators.calls.dispatcher import Dispatcher, Outcomes
+from brigand.server.coordinators.calls.facts import failure_bias_note
 from brigand.server.coordinators.calls.log import PROBE, REUSE, CallLog
 from brigand.server.coordinators.calls.supply import RewardBank, Supply, unclaimed
 from brigand.server.coordinators.rounds import RoundsCoordinator
 
-# How soon an agent that was given nothing asks again: if it has work waiting, and if not.
-SHORT_PAUSE_S, IDLE_PAUSE_S = 0.02, 0.25
 # A shorter outage is not worth a word. Agents that are still to come get this long to show that the function works.
 NOTICE_AFTER_S, LATECOMERS_S = 2.0, 5.0
 MOST_TRACEBACKS, LONGEST_TRACEBACK, MOST_NOTICES = 20, 4_000, 100
@@ -67,6 +66,14 @@ class CallsCoordinator(RoundsCoordinator):
         """Format 1 stored only the sums of its calls."""
         return max(self.log.calls, self.pulls + self.run.failed_calls)
 
+    def worst_reward(self) -> float:
+        """The end of the range or, if there is none, the worst that any call has given. Some call has."""
+        rewards, model = self.log.rows["reward"], self.model
+        ends = (
+            (np.nanmin(rewards), np.nanmax(rewards)) if self.settings.reward == "gaussian" else (model.low, model.high)
+        )
+        return float(ends[model.minimize])
+
     def usable(self) -> Array:
         usable = np.ones(len(self.definition.arms), bool)
         usable[list(self._failures.set_aside)] = False
@@ -109,9 +116,9 @@ class CallsCoordinator(RoundsCoordinator):
         if member is None and not self.run.ending:
             fate = self._sent_away(request.member)
             raise ConflictError(fate) if fate else StaleError("this agent was given up for lost; it must join again")
-        reply = LeaseReply(pause_s=IDLE_PAUSE_S)
+        reply = LeaseReply()
         if member is not None and self._takes_leases:
-            self._check(member, request)
+            self.dispatcher.check(member.rank, request, self.model, len(self.definition.arms))
             self._serve(member, request, reply, now)
         elif not self.run.ending:
             raise ConflictError(f"the agents of {self.definition.name} run without --reward-fn")
@@ -121,22 +128,6 @@ class CallsCoordinator(RoundsCoordinator):
     @property
     def _takes_leases(self) -> bool:
         return self.run.real
-
-    def _check(self, member: Member, request: LeaseRequest) -> None:
-        rewards, seconds = np.array(request.rewards[:]), np.array(request.seconds[:])
-        if not len(request.serials) == len(rewards) == len(seconds) or not ((seconds >= 0) & (seconds < np.inf)).all():
-            raise InputError("the request was refused: each call needs a serial, a reward and its seconds")
-        if (rewards < self.model.low).any() or (rewards > self.model.high).any():
-            raise InputError("the request was refused: a reward is outside the range")
-        if max(request.arms, default=0) >= len(self.definition.arms):
-            raise InputError("the request was refused: it names an unknown arm")
-        held = self.dispatcher.leases.get(member.rank, {})
-        if any(
-            held[serial].kind == REUSE
-            for serial in np.array(request.serials[:])[np.isnan(rewards)].tolist()
-            if serial in held
-        ):
-            raise InputError("the request was refused: a reward that was given to it cannot fail")
 
     def _serve(self, member: Member, request: LeaseRequest, reply: LeaseReply, now: float) -> None:
         rank, dispatcher, supply = member.rank, self.dispatcher, self.supply
@@ -162,11 +153,7 @@ class CallsCoordinator(RoundsCoordinator):
             if held[serial].kind == REUSE:
                 reply.known[serial] = self.log.rows["reward"][held[serial].case]
         reply.set_aside.extend(self._failures.set_aside.keys() & set(request.arms) if self._failures.set_aside else ())
-        breaker = dispatcher.breaker
-        if breaker.is_open:
-            reply.pause_s = min(max(breaker.next_probe_at - now, SHORT_PAUSE_S), IDLE_PAUSE_S)
-        elif request.arms or breaker.arms.strikes or breaker.agents.strikes or not self.run.round:
-            reply.pause_s = SHORT_PAUSE_S if request.arms or self._failed_here else 5 * SHORT_PAUSE_S
+        reply.pause_s = dispatcher.pause(now, wants_calls=bool(request.arms))
         reply.outage = "" if self._outage_since is None else self.run.last_failure
         if (len(held), dispatcher.next_serial) != before:
             self.calls.messages += 2
@@ -276,8 +263,11 @@ class CallsCoordinator(RoundsCoordinator):
             facts["pulls"] = dict(zip(names, totals.pulls.astype(np.int64).tolist(), strict=True))
             facts |= {"rewards": dict(zip(names, totals.total.tolist(), strict=True)), "pulls_unreported": 0}
         if self.real:
-            failures = np.bincount(self.log.rows["arm"][list(self.log.causes)], minlength=len(names)).tolist()
-            facts["failures"] = {name: count for name, count in zip(names, failures, strict=True) if count}
+            failures = np.bincount(self.log.rows["arm"][list(self.log.causes)], minlength=len(names))
+            if failures.any() and len(self.log.rewarded()) and not self.definition.cases.names:
+                note = failure_bias_note(names, self.model, self.totals, failures, self.worst_reward())
+                facts.notes.extend(filter(None, [note]))
+            facts["failures"] = {name: count for name, count in zip(names, failures.tolist(), strict=True) if count}
             facts["tracebacks"] = [each.text for each in self.tracebacks]
             facts["paused"] = self._outage_since is not None and not self.over
             if facts.paused:

@@ -3,10 +3,13 @@
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import compress
 
 import numpy as np
 
+from brigand.common.errors import InputError
 from brigand.common.stats.evidence import Array
+from brigand.common.stats.reward_models import RewardModel
 from brigand.proto.search_pb2 import LeaseRequest, Leases
 from brigand.server.coordinators.calls.breaker import Call, CircuitBreaker
 from brigand.server.coordinators.calls.log import CALL, GIVEN_UP, PROBE, REUSE, ROW
@@ -14,6 +17,8 @@ from brigand.server.coordinators.calls.supply import Lease, Supply
 
 # An agent that has just had a probe leaves the next to others for this long.
 TURN_S = 0.3
+# How soon an agent asks again if it has no news: while some call is held back, and otherwise.
+SHORT_PAUSE_S, IDLE_PAUSE_S = 0.02, 0.25
 
 
 @dataclass
@@ -53,6 +58,21 @@ class Dispatcher:
     def packed(self, rank: int, first_serial: int = 0) -> Leases:
         held = [(serial, *lease) for serial, lease in self.leases.get(rank, {}).items() if serial >= first_serial]
         return Leases(**dict(zip(("serials", "arms", "cases", "kinds"), zip(*held, strict=True), strict=False)))
+
+    def check(self, rank: int, request: LeaseRequest, model: RewardModel, arms: int) -> None:
+        """Raise InputError for a request that could not be true."""
+        rewards, seconds, held = np.array(request.rewards[:]), np.array(request.seconds[:]), self.leases.get(rank, {})
+        failed = [held.get(serial) for serial in compress(request.serials, np.isnan(rewards).tolist())]
+        faults = {
+            "each call needs a serial, a reward and seconds": not len(request.serials) == len(rewards) == len(seconds),
+            "a call took an impossible time": not ((seconds >= 0) & (seconds < np.inf)).all(),
+            "a reward is outside the range": ((rewards < model.low) | (rewards > model.high)).any(),
+            "it names an unknown arm": max(request.arms, default=0) >= arms,
+            "a reward that was given to it cannot fail": any(lease and lease.kind == REUSE for lease in failed),
+        }
+        for fault, applies in faults.items():
+            if applies:
+                raise InputError(f"the request was refused: {fault}")
 
     def settle(self, rank: int, request: LeaseRequest, supply: Supply, now: float) -> Outcomes:
         """Outcomes that are not of this agent's leases are repeats, and change nothing."""
@@ -117,6 +137,12 @@ class Dispatcher:
         if not held and not self._probes and self._awaits_witness(now):
             self._add(rank, self._control(supply) or self._last_resort(supply))
         return None
+
+    def pause(self, now: float, *, wants_calls: bool) -> float:
+        breaker = self.breaker
+        if breaker.is_open:
+            return min(max(breaker.next_probe_at - now, SHORT_PAUSE_S), IDLE_PAUSE_S)
+        return SHORT_PAUSE_S if wants_calls or self.retries or [*breaker.arms, *breaker.agents] else IDLE_PAUSE_S
 
     def _add(self, rank: int, leases: list[Lease]) -> None:
         for serial, lease in enumerate(leases, self.next_serial):

@@ -20,8 +20,8 @@ from brigand.proto.rounds_pb2 import JoinRequest, Welcome
 from brigand.proto.stored_pb2 import Member
 from brigand.server.coordinators.base import Records
 from brigand.server.coordinators.calls.coordinator import CallsCoordinator
+from brigand.server.coordinators.calls.facts import paired_estimates, paired_facts
 from brigand.server.coordinators.calls.log import CALL, GIVEN_UP, ROW
-from brigand.server.coordinators.calls.paired_facts import paired_estimates, paired_facts
 from brigand.server.coordinators.calls.supply import Lease, Supply
 
 # The arms of a step are leased in at most about this many turns.
@@ -95,9 +95,7 @@ class SearchCoordinator(CallsCoordinator):
             rows, model, first = self.log.rows, self.model, self.calls.first_row
             counts = ~np.isnan(rewards := rows["reward"])
             if len(self.log.causes) and counts.any():
-                seen = np.nanmin(rewards), np.nanmax(rewards)
-                worst = (seen if self.settings.reward == "gaussian" else (model.low, model.high))[model.minimize]
-                rewards = np.where(counts, rewards, worst)
+                rewards = np.where(counts, rewards, self.worst_reward())
                 counts[first:] |= rows["kind"][first:] == GIVEN_UP
             results = Results(rows["arm"][counts].astype(int), rows["case"][counts], rewards[counts])
             self._fitted = len(self.log), PairedFit(model, results, len(self.definition.arms), cases)

@@ -1,4 +1,4 @@
-"""What a result says of a search on shared cases."""
+"""What a result says of real calls, and of a search on shared cases."""
 
 from dataclasses import replace
 
@@ -8,13 +8,31 @@ from brigand.common.algorithms.search.paired import PairedFit
 from brigand.common.algorithms.search.planner import Planner
 from brigand.common.results import Result
 from brigand.common.results_builder import Estimates
-from brigand.common.stats.evidence import Array
+from brigand.common.stats.evidence import Array, Evidence
+from brigand.common.stats.reward_models import RewardModel
 from brigand.proto.experiment_pb2 import Definition
 from brigand.server.coordinators.calls.log import GIVEN_UP
 
 # The cases on which the top arms differ: of at least and at most this many arms, and at most this many cases.
 FEWEST_COMPARED, MOST_COMPARED, MOST_CASES = 3, 10, 1_000
 Z_95 = 1.96
+
+
+def failure_bias_note(names: list[str], model: RewardModel, totals: Evidence, failures: Array, worst: float) -> str:
+    """Without cases, failed calls are left out. Says so if that alone may be why an arm leads."""
+    scores, calls = np.where(totals.pulls > 0, model.scores(totals), -np.inf), np.maximum(totals.pulls + failures, 1)
+    leader, rates = scores.argmax(), failures / calls
+    # Each rate's excess over another's, less three standard errors.
+    excess = rates[leader] - rates - 3 * np.sqrt(rates[leader] * (1 - rates[leader]) * (1 / calls[leader] + 1 / calls))
+    floor = model.scores(Evidence(np.ones(1), np.array([worst]), np.zeros(1)))[0]
+    overtakes = (excess > 0) & (scores > scores[leader] - (rates[leader] - rates) * (scores[leader] - floor))
+    if not overtakes.any():
+        return ""
+    rival = np.where(overtakes, scores, -np.inf).argmax()
+    return (
+        f"{names[leader]} failed on {rates[leader]:.0%} of its calls and {names[rival]} on {rates[rival]:.0%}. "
+        f"If those were the hard ones, {names[rival]} is better. Give --cases to find out."
+    )
 
 
 def paired_estimates(planner: Planner, fit: PairedFit, usable: Array, leader: int) -> Estimates:
