@@ -5,7 +5,7 @@ import importlib
 import resource
 from pathlib import Path
 
-SPEED = ["decisions", "rounds", "syncs", "startup", "simulation", "scaling", "tables", "gateway"]
+SPEED = ["decisions", "rounds", "syncs", "startup", "simulation", "scaling", "calls", "tables", "gateway"]
 STATISTICS = ["regret", "search", "traffic", "changing", "families"]
 
 if __name__ == "__main__":
