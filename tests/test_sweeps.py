@@ -135,3 +135,9 @@ def test_a_real_sweep_plots_latency_against_delay():
     write_report(brigand.run(arms={"a": 0.2, "b": 0.6}, agents=1, horizon=300, delay_ms=[0, 2]), "out")
     assert {"Regret against delay", "Latency against delay"} <= set(chart_titles("out"))
     assert [float(run["delay_ms"]) for run in rows("out/runs.csv")] == [0, 2]
+
+
+def test_a_sweep_of_real_calls_lists_them_all():
+    results = brigand.run(arms=["a", "b"], reward_fn=lambda arm: float(arm == "a"), agents=1, budget=[6, 9])
+    write_report(results, "out")
+    assert [row["options"] for row in rows("out/calls.csv")] == ["budget 6"] * 6 + ["budget 9"] * 9

@@ -6,7 +6,7 @@ from pathlib import PurePath
 from typing import Any
 
 from brigand.common.results import Result
-from brigand.report.view import Row, Table, single_values
+from brigand.report.view import Row, Rows, Table, single_values
 from brigand.report.wording import amount, counted, is_search
 
 MOST_RUNS = 1_000
@@ -111,7 +111,7 @@ class Sweep:
 
         return Table(header, [cells(*run) for run in runs], 2)
 
-    def tables(self) -> dict[str, list[Row]]:
+    def tables(self) -> dict[str, Rows]:
         tables: dict[str, list[Row]] = {"summary": [], "runs": [], "curves": [], "arms": [], "tasks": []}
         for everything, result in zip(self.options, self.results, strict=True):
             options = {key: value for key, value in everything.items() if key in _PHRASES or key in self.varied}
@@ -122,7 +122,17 @@ class Sweep:
             tables["curves"] += [options | point for point in result.get("curve", [])]
             tables["arms"] += [options | {"arm": arm, "pulls": pulls} for arm, pulls in result.pulls.items()]
             tables["tasks"] += [options | task for task in result.get("task_table", [])]
-        return {name: rows for name, rows in tables.items() if rows or name != "tasks"}
+        optional: dict[str, Rows] = {"tasks": tables.pop("tasks"), "calls": self._calls()}
+        return {**tables, **{name: rows for name, rows in optional.items() if rows}}
+
+    def _calls(self) -> dict[str, Sequence[Any]]:
+        """The real calls of all the results, by column."""
+        columns: dict[str, list[Any]] = {}
+        for label, result in zip(self.labels(self.varied or ["algorithm"]), self.results, strict=True):
+            if calls := result.get("call_table"):
+                for name, cells in (calls | {"options": [label] * len(calls["arm"])}).items():
+                    columns.setdefault(name, []).extend(cells)
+        return dict(columns)
 
 
 def _phrase(options: Row, keys: Iterable[str]) -> str:
