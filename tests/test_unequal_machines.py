@@ -55,6 +55,14 @@ def test_quiet_arms_that_seem_beaten_on_a_slow_machine_come_back(sd):
     assert [np.flatnonzero(~each.eliminated()).tolist() for each in runs] == [[0]] * 15
 
 
+def test_a_horizon_that_the_burn_in_could_fill_still_compares_the_machines():
+    def draw(arms, rank, rng):
+        return rng.normal(100 + 2.0 * arms, 0.1) + 50 * (rank >= 2)
+
+    options = {"agents": 4, "goal": "minimize", "horizon": 45}
+    assert {played(definition([0] * 60, [1] * 60, seed=seed, **options), draw).leader() for seed in range(12)} == {0}
+
+
 def compared(*cells):
     """Each cell is a rank, an arm, its pulls and their mean. Every reward has variance 1."""
     ranks, arms, pulls, means = np.array(cells).T

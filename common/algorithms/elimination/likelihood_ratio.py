@@ -4,6 +4,8 @@ Every agent also pulls the leader, the arm that θ* came from. That costs little
 the machines against each other.
 """
 
+import math
+
 import numpy as np
 
 from brigand.common.algorithms.elimination.protocol import ELIMINATED, SHARED, EliminationProtocol, Reports, Task
@@ -96,8 +98,9 @@ class LikelihoodRatioElimination(EliminationProtocol):
             return EliminationReport()
         shuffled = random_stream(self.settings.seed, BURN_IN, 0).permutation(self.arms)
         share = shuffled[agent.rank % min(self.agents, self.arms) :: self.agents]
-        sharers = max(self.agents // self.arms, 1)
-        agent.pull(share, -(-Constants.FIRST_PULLS // sharers))
+        pulls = math.ceil(Constants.FIRST_PULLS / max(self.agents // self.arms, 1))
+        # Half the horizon is kept for phases with a leader, without which machines cannot be compared.
+        agent.pull(share, min(pulls, max(self.horizon // (2 * len(share)), 1)))
         return EliminationReport(held=len(share))
 
     def _take(self, message: EliminationDirective) -> None:
