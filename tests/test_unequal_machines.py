@@ -55,6 +55,15 @@ def test_quiet_arms_that_seem_beaten_on_a_slow_machine_come_back(sd):
     assert [np.flatnonzero(~each.eliminated()).tolist() for each in runs] == [[0]] * 15
 
 
+def test_equal_arms_all_stay_in_whichever_machine_holds_them():
+    def draw(arms, rank, rng):
+        return rng.normal(100 + 30 * (arms >= 8), 0.05) * (1.2 if rank >= 2 else 1)
+
+    for seed in range(5):
+        run = played(definition([0] * 24, [1] * 24, agents=4, goal="minimize", horizon=400, seed=seed), draw)
+        assert min(record.arms_left for record in run.history[4:-3]) >= 7
+
+
 def test_a_horizon_that_the_burn_in_could_fill_still_compares_the_machines():
     def draw(arms, rank, rng):
         return rng.normal(100 + 2.0 * arms, 0.1) + 50 * (rank >= 2)
