@@ -3,8 +3,11 @@
 import base64
 import math
 import random
+import subprocess
+import sys
 from collections import Counter
 from decimal import Decimal
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -152,6 +155,17 @@ def test_a_feature_that_moves_all_arms_alike_is_not_said_to_matter():
     assert result.context["features"] == {}
     assert result.confidence < 0.9
     assert all(low < 0.28 < high for low, high in result.intervals.values())
+
+
+def test_a_swing_that_scales_all_rates_is_followed():
+    agent, rng = alone(), random.Random(0)
+    for step in range(16_000):
+        decision = agent.choose(context={"member": (member := rng.random() < 0.3)})
+        agent.reward(decision, rng.random() < (0.11 + 0.09 * math.cos(step * math.pi / 16_000)) * (4 if member else 1))
+    result = agent.result()
+    # Over all the time the mean was 0.21, and now it is 0.04.
+    assert max(result.means.values()) < 0.11
+    assert result.confidence < 0.99
 
 
 def test_the_probability_is_the_chance_of_the_draw():
@@ -334,3 +348,11 @@ def test_a_fleet_learns_as_one_through_tokens_restarts_and_steering(server):
         cli("stop", "x", "--winner", "b", "--server", server.admin_file)
         eventually(lambda: agent.status().winner)
         assert agent.choose(context={"<device>": "<phone>"}).probability == 1
+
+
+def test_the_router_example_finds_a_model_for_each_kind_of_prompt():
+    printed = subprocess.check_output([sys.executable, Path(__file__).parents[1] / "examples/router.py"], text=True)
+    *kinds, last = printed.splitlines()
+    assert {line.split()[0] for line in kinds if "'false'" in line} == {"small", "large"}
+    assert [line.split()[0] for line in kinds if "'true'" in line].count("coder") >= 2
+    assert 0.08 < float(last.split()[2]) < 0.25

@@ -9,10 +9,11 @@ from hypothesis import strategies as st
 from scipy.special import expit
 
 from brigand import InputError
-from brigand.common.live.context import regression
 from brigand.common.live.context.encoding import Encoder, pack
+from brigand.common.live.context.learning import regression
+from brigand.common.live.context.learning.policy import ContextPolicy, Sampling
+from brigand.common.live.context.learning.sums import Sums
 from brigand.common.live.context.live_model import ContextualModel
-from brigand.common.live.context.policy import ContextPolicy, Sampling
 from brigand.common.live.context.table import MOST_BYTES, NO_ROWS, ContextTable
 from brigand.common.live.model import LiveModel
 from brigand.common.live.observations import Decisions, Observations, Rewards
@@ -59,7 +60,7 @@ def test_the_fit_is_the_posterior_of_the_whole_model():
     groups, noise = np.array([0, 4, 4, 6]), np.array([0.5, 1.0, 2.0])
     spreads = regression.Spreads(np.array([0, 4, 6]), np.array([1.0, 0.3, 0.2]), np.array([0.4, 0.1, 0.6]), noise)
     x, chosen, y = np.c_[np.ones(30), rng.normal(size=(30, 3))], np.arange(30) % arms, rng.normal(7, 3, 30)
-    sums = regression.Sums.empty(arms, width)
+    sums = Sums.empty(arms, width)
     for arm in range(arms):
         sums.add(arm, x[chosen == arm], np.ones(10), y[chosen == arm], y[chosen == arm] ** 2)
     fit, _ = regression.fit(sums, groups, spreads)
@@ -84,7 +85,7 @@ def test_the_quick_policy_follows_its_formula():
         noisier = x @ learner.noisiness()
         widths = np.linalg.norm(fit.roots[1:] @ x, axis=1) * (noisier**0.5 if noisier > Sampling.NOISIER else 1)
         centres = fit.weights[1:] @ x + Sampling.optimism(fit) * widths
-        chance = expit((centres[0] - centres[1]) / np.hypot(*widths) * Sampling.SHARPNESS)
+        chance = expit((centres[0] - centres[1]) / np.hypot(*widths) * Sampling.sharpness(fit))
         odds = policy.odds(entries, [1, 2])
         assert odds[0] / sum(odds) == pytest.approx(chance, abs=1e-4)
         middling += 0.05 < chance < 0.95
@@ -142,7 +143,7 @@ def test_endless_values_and_names_take_bounded_room():
         sizes.append(len(model.view(NOW)))
     assert len(model.encode(outbox)[0]) < 1.1 * MOST_BYTES < 60_000 * 80
     assert max(sizes) < 1_200_000
-    assert "tag22" in model._encoder.labels(model._learner.known.basis.slots).values()
+    assert "tag20" in model._encoder.labels(model._learner.known.basis.slots).values()
     assert len(model._encoder._texts) < 20_000
 
 

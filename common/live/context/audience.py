@@ -4,20 +4,32 @@ from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
 
-from brigand.common.live.context.basis import ABSENT
 from brigand.common.live.context.encoding import ELIGIBLE, MAX_NUMBER, Labels, eligible_value, unpack
-from brigand.common.live.context.knowledge import Knowledge
-from brigand.common.live.context.policy import ContextPolicy
-from brigand.common.live.context.regression import Fit
+from brigand.common.live.context.learning.basis import ABSENT
+from brigand.common.live.context.learning.knowledge import Knowledge
+from brigand.common.live.context.learning.policy import ContextPolicy
+from brigand.common.live.context.learning.regression import Fit
 from brigand.common.stats.evidence import Array
 
 
 class Reporting:
     VISITORS, SHARES_VISITORS = 1_000, 250
     # A feature matters if its worth is this many standard errors, and this share of the gain of all features together.
-    STANDARD_ERRORS, LEAST_SHARE = 3.0, 0.02
+    WORTH_ERRORS, LEAST_SHARE = 2.75, 0.02
+    # None does unless the gain is this many. An arm that trails is soon left, so even a plain gain seldom reaches 3.
+    GAIN_ERRORS = 1.75
+    # Variances allow for so many of the largest reward. They take this share of what is still to come as a standard
+    # error; and this share of the level's variance where it is not followed, or for a gain where it is.
+    PRIZES, LATE, UNLEVELLED, LEVELLED = 4.0, 0.5, 0.25, 0.1
     # Kinds of visitor are told apart by this many features, and a number by so many ranges of about equal traffic.
     KINDS, KIND_FEATURES, RANGES = 12, 2, 3
+
+
+class Doubts(NamedTuple):
+    # How far apart the least and the greatest reward have been.
+    prize: float
+    # For each arm, the rewards that may be still to come, over those that have.
+    to_come: Array
 
 
 class Units(NamedTuple):
@@ -57,9 +69,9 @@ class ContextFacts(TypedDict):
 class Audience:
     """Recent visitors, with what each arm is expected to score for each of them."""
 
-    def __init__(self, known: Knowledge, fit: Fit, noisiness: Array, labels: Labels) -> None:
+    def __init__(self, known: Knowledge, fit: Fit, labels: Labels, doubts: Doubts) -> None:
         self._known, self._fit, self._rng = known, fit, np.random.default_rng(0)
-        self._labels = labels
+        self._labels, self._doubts = labels, doubts
         sample, visits = known.sample, known.sample.visits() + 1e-9
         self._drawn = drawn = (visits.cumsum() / visits.sum()).searchsorted(
             (np.arange(Reporting.VISITORS) + 0.5) / Reporting.VISITORS
@@ -75,7 +87,7 @@ class Audience:
         self.columns = known.basis.columns_of(self._readings)
         self.scores = self.columns @ fit.weights.T
         # For variances: each visitor's columns, enlarged where rewards are noisier than usual.
-        self._noisy = self.columns * np.sqrt(np.maximum(self.columns @ noisiness, 1))[:, None]
+        self._noisy = self.columns * np.sqrt(np.maximum(self.columns @ known.record.noisiness(fit), 1))[:, None]
         self._leaders = self._best(self.scores)
 
     def arm_scores(self) -> tuple[Array, Array]:
@@ -83,7 +95,7 @@ class Audience:
         usual = np.tile(self._noisy.mean(axis=0), (len(self._known.arms), 1))
         deviations = self.scores - self.scores.mean(axis=0)
         sampling = deviations.T @ deviations / len(deviations) / self._visits
-        return self.scores.mean(axis=0), self._fit.covariance(usual) + sampling
+        return self.scores.mean(axis=0), self._covariance(usual) + sampling
 
     def best_score(self) -> float:
         """If each visitor got the leading arm."""
@@ -102,13 +114,26 @@ class Audience:
         """No feature is said to matter unless the context has proved `informative` on rewards that it had not seen."""
         overall = self.scores.mean(axis=0)
         gain, error = self._gain_over(self._best(overall))
-        worths = self._worths(gain) if informative and gain > Reporting.STANDARD_ERRORS * error else {}
+        worths = self._worths(gain) if informative and gain > Reporting.GAIN_ERRORS * error else {}
         return {
             "features": {self._label(feature): worth for feature, worth in worths.items()},
             "kinds": self._kinds(list(worths)[: Reporting.KIND_FEATURES], arms, units) if worths else [],
             "best_single_arm": arms[overall.argmax()],
             "gain": {"estimate": gain, "interval": [gain - 1.96 * error, gain + 1.96 * error]},
         }
+
+    def _covariance(self, columns: Array, least_wander: float = 0.0) -> Array:
+        """As `Fit.covariance`, but allowing for rare large rewards, late ones, and a level that wanders."""
+        fit = self._fit
+        covariance = fit.covariance(columns)
+        variances = covariance.diagonal()
+        # One reward moves a mean by prize / n, and n is noise / variance. The noise accounts for a few deviations.
+        prize = np.maximum(self._doubts.prize - 4 * np.sqrt(fit.noise), 0)
+        prizes = np.minimum(Reporting.PRIZES * prize * variances / fit.noise, prize / 2)
+        late = self._doubts.to_come * np.vecdot(columns, fit.weights) * Reporting.LATE
+        wander = fit.noise * (self._known.record.wander_variances @ np.square([columns[:, 0], columns @ fit.level]))
+        wander *= least_wander if self._known.levelled else Reporting.UNLEVELLED
+        return np.asarray(covariance + np.diag(prizes**2 + late**2 + wander))
 
     def _best(self, scores: Array) -> Array:
         return np.asarray(np.where(self.eligible, scores, -np.inf).argmax(axis=1))
@@ -119,7 +144,9 @@ class Audience:
         contrast = ((arms == self._leaders) * 1.0 - (arms == rivals)) @ self._noisy / len(rivals)
         visitors = np.arange(len(rivals))
         gains = self.scores[visitors, self._leaders] - self.scores[visitors, rivals]
-        return float(gains.mean()), float(np.sqrt(self._fit.covariance(contrast).sum() + gains.var() / self._visits))
+        return float(gains.mean()), float(
+            np.sqrt(self._covariance(contrast, Reporting.LEVELLED).sum() + gains.var() / self._visits)
+        )
 
     def _worths(self, gain: float) -> dict[int, float]:
         """Permutation importance (Breiman, 2001), in score lost by the choice of arm."""
@@ -129,7 +156,7 @@ class Audience:
             readings, slots = self._readings.copy(), basis.slot_of_ramp[basis.ramps["feature"] == feature]
             readings[:, slots] = others[:, slots]
             worth, error = self._gain_over(self._best(basis.columns_of(readings) @ self._fit.weights.T))
-            if worth > max(Reporting.STANDARD_ERRORS * error, Reporting.LEAST_SHARE * gain):
+            if worth > max(Reporting.WORTH_ERRORS * error, Reporting.LEAST_SHARE * gain):
                 worths[feature] = worth
         return dict(sorted(worths.items(), key=lambda item: -item[1]))
 
@@ -162,9 +189,14 @@ class Audience:
         ranges = starts.searchsorted(readings, side="right") - 1
         ends = [numbers[ranges[present] == number].max() for number in range(len(starts))]
         words = [
-            f"{start:.4g}" + (f" to {end:.4g}" if end > start else "") for start, end in zip(starts, ends, strict=True)
+            _number(start) + (f" to {_number(end)}" if end > start else "")
+            for start, end in zip(starts, ends, strict=True)
         ]
         return [words[number] if number >= 0 else None for number in ranges.tolist()]
 
     def _label(self, key: int) -> str:
         return self._labels.get(key, f"#{key:x}")
+
+
+def _number(value: float) -> str:
+    return f"{value:,.0f}" if 1_000 <= abs(value) < 1e15 else f"{value:.4g}"

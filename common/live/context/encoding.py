@@ -10,6 +10,7 @@ from collections.abc import Iterable, Mapping
 from decimal import Decimal
 from functools import cache
 from numbers import Real
+from typing import Any
 
 import numpy as np
 
@@ -33,7 +34,7 @@ MOST_REMEMBERED, LABEL_CHARS = 16_384, 100
 
 Scalar = str | bool | float | None
 # A code, then its value, and so on.
-Entries = list[float]
+Entries = list[Any]
 # The text of features and of common values, by their hashes.
 Labels = dict[int, str]
 

@@ -4,6 +4,7 @@ Every reward goes to both. While the context has not shown that it tells anythin
 plain model's; and until the first context, calls are only passed on.
 """
 
+import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -11,22 +12,31 @@ import numpy as np
 
 from brigand.common.errors import InputError
 from brigand.common.live import CLEAR_WINNER
+from brigand.common.live.context.audience import Doubts
 from brigand.common.live.context.encoding import MAX_CONTEXT_ARMS, Encoder, Entries, Labels, eligible_entries, pack
-from brigand.common.live.context.learner import ContextLearner
-from brigand.common.live.context.policy import ContextPolicy
+from brigand.common.live.context.learning.learner import ContextLearner
+from brigand.common.live.context.learning.policy import ContextPolicy
 from brigand.common.live.context.summary import Summary
-from brigand.common.live.context.table import ContextTable, decode_table
-from brigand.common.live.context.tallying import framed, joined_tally, split_observations, split_tally
+from brigand.common.live.context.table import decode_table
+from brigand.common.live.context.tallying import (
+    checked_rows,
+    framed,
+    join_bytes,
+    joined_tally,
+    split_bytes,
+    split_observations,
+    split_tally,
+)
 from brigand.common.live.model import LiveModel
 from brigand.common.live.observations import Observations, Policy, arm_keys
-from brigand.common.live.tally import Tally
+from brigand.common.live.tally import TICK_S, Tally
 from brigand.common.results_builder import Estimates
 from brigand.common.stats.evidence import Evidence
 from brigand.proto.experiment_pb2 import Definition
 
 MOST_OFFERS = 4_096
-# No bytes of the plain model's begin so.
-_MARK = b"\xff" * 8
+# A plain model that has no say is refreshed at one review in so many, which bounds what it holds.
+RESTING_REVIEWS = 64
 
 
 class Offer(NamedTuple):
@@ -53,6 +63,7 @@ class ContextualModel(LiveModel):
         self._learner: ContextLearner | None = None
         # The revision in the store, and how many waiting tables are there with it.
         self._context_stored = -1, 0
+        self._context_reviews = 0
         self._summarized: tuple[object, Summary] | None = None
         super().__init__(definition, retired, winner, records)
         if snapshot := records.get("context"):
@@ -104,27 +115,17 @@ class ContextualModel(LiveModel):
     def encode(self, tally: Tally) -> tuple[bytes, int]:
         plain, rows = split_tally(tally)
         data, unlisted = super().encode(plain)
-        return _join(rows.encode() if rows else b"", data) if data else b"", unlisted
+        return join_bytes(rows.encode() if rows else b"", data) if data else b"", unlisted
 
     def decode(self, data: bytes) -> Tally:
-        rows, plain = _split(data)
+        rows, plain = split_bytes(data)
         tally = super().decode(plain)
-        return joined_tally(tally, self._checked(decode_table(rows), tally)) if rows else tally
-
-    def _checked(self, table: ContextTable, tally: Tally) -> ContextTable:
-        rows, model = table.rows, self.reward_model
-        largest = max(-model.low, model.high) * (1 + 1e-9)
-        if not (
-            rows["count"].sum() <= (tally.decisions if self._window else tally.rewards)
-            and rows["rewards"].sum() <= tally.rewards
-            and (np.abs(rows["total"]) <= largest * rows["rewards"]).all()
-            and (rows["squares"] <= largest**2 * rows["rewards"]).all()
-        ):
-            raise InputError("the delta was refused: what it has by context is not possible")
-        return table
+        return joined_tally(tally, checked_rows(rows, tally, self.reward_model, self._window)) if rows else tally
 
     def refresh(self, now: float) -> bool:
-        outdated = super().refresh(now)
+        self._context_reviews += 1
+        resting = self._plain_rests() and self._context_reviews % RESTING_REVIEWS
+        outdated = not resting and super().refresh(now)
         if self._learner is None:
             if outdated := outdated or bool(self._decided_by):
                 self._offers, self._weight, self._decided_by = {}, 0.0, ()
@@ -144,8 +145,16 @@ class ContextualModel(LiveModel):
 
     @property
     def review_decisions(self) -> int:
-        plain = super().review_decisions
-        return min(plain, self._learner.review_decisions) if self._learner else plain
+        own = self._learner.review_decisions if self._learner else sys.maxsize
+        return own if self._plain_rests() else min(own, super().review_decisions)
+
+    @property
+    def review_s(self) -> float:
+        return TICK_S if self._plain_rests() else super().review_s
+
+    def _plain_rests(self) -> bool:
+        """Whether the plain model has no say for good. Under a window it must still keep time."""
+        return bool(self._weight and self._learner and self._learner.known.record.settled and not self._window)
 
     def policy(self, among: Iterable[str] | None, context: Mapping[str, Any] | None = None) -> Policy:
         """With a context, the slots and probabilities are lists."""
@@ -172,7 +181,11 @@ class ContextualModel(LiveModel):
     def _offer(self, among: tuple[str, ...] | None) -> Offer:
         if (count := len(self.arms)) > MAX_CONTEXT_ARMS:
             raise InputError(f"a context can be used with {MAX_CONTEXT_ARMS} arms, not {count:,}; retire some")
-        slots, fixed, conditions = super().policy(among)
+        if self._plain_rests():
+            slots = self._slots[self._active if among is None else self._eligible(among, self.definition.name)]
+            fixed, conditions = np.ones(len(slots)), b""
+        else:
+            slots, fixed, conditions = super().policy(among)
         keys, free, arms = self.keys[slots], 0.0, []
         if self._weight and self._learner and len(slots) > 1:
             numbers = self._learner.numbers_of(keys)
@@ -193,16 +206,16 @@ class ContextualModel(LiveModel):
         if self._learner:
             learner = self._current_learner()
             learner.refresh(now)
-            own = _join(learner.snapshot(), learner.known.detector.encode())
-        return _join(own, super().view(now))
+            own = join_bytes(learner.snapshot(), learner.known.detector.encode())
+        return join_bytes(own, super().view(now))
 
     def take_view(self, view: bytes, now: float) -> None:
-        own, plain = _split(view)
+        own, plain = split_bytes(view)
         super().take_view(plain, now)
         if not own:
             self._learner = None
             return
-        snapshot, detector = _split(own)
+        snapshot, detector = split_bytes(own)
         learner = self._learner
         if learner is None or not learner.is_at(snapshot):
             learner = self._load(snapshot)
@@ -237,8 +250,21 @@ class ContextualModel(LiveModel):
         labels = self._encoder.labels(learner.unlabelled()) | learner.labels
         key = learner, learner.revision, labels
         if self._summarized is None or self._summarized[0] != key:
-            self._summarized = key, Summary(learner, labels, self.definition, self.arms, self.reward_model)
+            self._summarized = (
+                key,
+                Summary(learner, labels, self.definition, self.arms, self._doubts(learner)),
+            )
         return self._summarized[1]
+
+    def _doubts(self, learner: ContextLearner) -> Doubts:
+        history, delays, to_come = self._history, self._tracker.delays, np.zeros(len(self.names))
+        if delays and len(delays.masses) == len(to_come):
+            decisions, rewards = history.tally.by_arm(len(to_come))
+            to_come = np.maximum(decisions * (delays.masses.sum(axis=1) + delays.to_come) - rewards.pulls, 0) / (
+                rewards.pulls + 1
+            )
+        slots = [self.slot_of_key[key] for key in learner.known.arms.tolist()]
+        return Doubts(max(history.high - history.low, 0), to_come[slots])
 
     def facts(self, now: float, *, details: bool = False) -> dict[str, Any]:
         facts = super().facts(now, details=details)
@@ -277,15 +303,3 @@ class ContextualModel(LiveModel):
             return super().winner_now(now)
         found = summary.estimates()
         return found.leader if found.p_best[found.leader] >= CLEAR_WINNER and not summary.context["features"] else None
-
-
-def _join(own: bytes, plain: bytes) -> bytes:
-    """Each from a multiple of 8 bytes, so that views can be compared by words. With none of its own, just `plain`."""
-    return b"".join([_MARK, len(own).to_bytes(8, "little"), own, bytes(-len(own) % 8), plain]) if own else plain
-
-
-def _split(data: bytes) -> tuple[bytes, bytes]:
-    if not data.startswith(_MARK):
-        return b"", data
-    end = 16 + int.from_bytes(data[8:16], "little")
-    return data[16:end], data[end + -end % 8 :]

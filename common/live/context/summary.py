@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from brigand.common.live.context.audience import Audience, Units
+from brigand.common.live.context.audience import Audience, Doubts, Units
 from brigand.common.live.context.encoding import Labels
-from brigand.common.live.context.learner import ContextLearner, Learning
-from brigand.common.live.context.policy import ContextPolicy
+from brigand.common.live.context.learning.learner import ContextLearner, Learning
+from brigand.common.live.context.learning.policy import ContextPolicy
 from brigand.common.results_builder import Estimates
 from brigand.common.stats.evidence import Array, Evidence
-from brigand.common.stats.reward_models import RewardModel
+from brigand.common.stats.reward_models import reward_model
 from brigand.proto.experiment_pb2 import Definition
 
 
@@ -31,21 +31,23 @@ class Summary:
     """It copies all that it needs, so `estimates` is safe on any thread."""
 
     def __init__(
-        self, learner: ContextLearner, labels: Labels, definition: Definition, arms: list[str], model: RewardModel
+        self, learner: ContextLearner, labels: Labels, definition: Definition, arms: list[str], doubts: Doubts
     ) -> None:
-        known, fit, sign = learner.known, learner.fit, -1 if model.minimize else 1
+        known, fit, model = learner.known, learner.fit, reward_model(definition.settings)
+        sign = -1 if model.minimize else 1
         self.keys, self._names, self._arms = known.arms, definition.arms[:], arms[: len(known.arms)]
         number_of = {name: number for number, name in enumerate(self._names)}
         self._numbers = np.array([number_of[arm] for arm in self._arms])
         self._units = Units(sign * known.silence, sign, model.low, model.high)
-        self.informative, self._weight = known.evidence > Learning.SOME_EVIDENCE, learner.weight
+        self.informative, self._weight = known.record.evidence > Learning.SOME_EVIDENCE, learner.weight
 
-        noisiness = learner.noisiness()
-        audience = Audience(known, fit, noisiness, labels)
-        self.context = audience.facts(self._arms, self._units, informative=known.evidence > Caution.NAMING_EVIDENCE)
+        audience = Audience(known, fit, labels, doubts)
+        self.context = audience.facts(
+            self._arms, self._units, informative=known.record.evidence > Caution.NAMING_EVIDENCE
+        )
         self._scores, self._covariance = audience.arm_scores()
         self._best_score, self._noise, self._pulled = audience.best_score(), fit.noise, fit.counts > 0
-        self._shares = audience.shares(ContextPolicy(known.basis, fit, noisiness))
+        self._shares = audience.shares(ContextPolicy(known.basis, fit, learner.noisiness()))
         name_of = dict(zip(self.keys.tolist(), self._arms, strict=True))
         self._changes = [
             {

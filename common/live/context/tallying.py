@@ -1,4 +1,4 @@
-"""How contexts ride in the live model's conditions and tallies, beside what the plain model keeps there."""
+"""How contexts ride in the live model's conditions, tallies and bytes, beside what the plain model keeps there."""
 
 from dataclasses import dataclass, fields, replace
 
@@ -6,15 +6,18 @@ import numpy as np
 
 from brigand.common.errors import InputError
 from brigand.common.live.context.encoding import Labels
-from brigand.common.live.context.learner import period_of
-from brigand.common.live.context.table import NO_ROWS, ROW, ContextTable
+from brigand.common.live.context.learning.learner import period_of
+from brigand.common.live.context.table import NO_ROWS, ROW, ContextTable, decode_table
 from brigand.common.live.observations import Observations
 from brigand.common.live.tally import Tally
 from brigand.common.stats.evidence import Array
+from brigand.common.stats.reward_models import RewardModel
 
 # Conditions are empty, or two bytes, the plain model's conditions and the context. The two bytes are twice the length
 # of the plain model's, plus 1 if there is a context.
 _NO_PLAIN_CONDITIONS = (1).to_bytes(2, "little")
+# No bytes of the plain model's begin so.
+_MARK = b"\xff" * 8
 
 
 @dataclass(frozen=True)
@@ -89,3 +92,29 @@ def split_observations(
         raise InputError("a decision's context is malformed")
     table = table.grouped()
     return plain, table if len(table) >= len(contexts) else table.where(np.arange(len(table)))
+
+
+def join_bytes(own: bytes, plain: bytes) -> bytes:
+    """Each from a multiple of 8 bytes, so that views can be compared by words. With none of its own, just `plain`."""
+    return b"".join([_MARK, len(own).to_bytes(8, "little"), own, bytes(-len(own) % 8), plain]) if own else plain
+
+
+def split_bytes(data: bytes) -> tuple[bytes, bytes]:
+    if not data.startswith(_MARK):
+        return b"", data
+    end = 16 + int.from_bytes(data[8:16], "little")
+    return data[16:end], data[end + -end % 8 :]
+
+
+def checked_rows(data: bytes, plain: Tally, model: RewardModel, window: float) -> ContextTable:
+    """A delta's rows by context, if they could be some of those in its plain tally."""
+    table = decode_table(data)
+    rows, largest = table.rows, max(-model.low, model.high) * (1 + 1e-9)
+    if not (
+        rows["count"].sum() <= (plain.decisions if window else plain.rewards)
+        and rows["rewards"].sum() <= plain.rewards
+        and (np.abs(rows["total"]) <= largest * rows["rewards"]).all()
+        and (rows["squares"] <= largest**2 * rows["rewards"]).all()
+    ):
+        raise InputError("the delta was refused: what it has by context is not possible")
+    return table

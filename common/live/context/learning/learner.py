@@ -4,10 +4,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from brigand.common.live.context.basis import Basis, most_columns
-from brigand.common.live.context.changes import PERIODS_PER_WINDOW, Change
-from brigand.common.live.context.knowledge import CHANGE, Knowledge
-from brigand.common.live.context.regression import Fit, Spreads, Sums, fit, noisiness
+from brigand.common.live.context.learning.basis import Basis, most_columns
+from brigand.common.live.context.learning.changes import PERIODS_PER_WINDOW, Change
+from brigand.common.live.context.learning.errors import Stretch
+from brigand.common.live.context.learning.knowledge import CHANGE, Knowledge
+from brigand.common.live.context.learning.regression import Fit, Spreads, fit
+from brigand.common.live.context.learning.sums import Sums
 from brigand.common.live.context.table import MOST_LABELS, ContextTable, merged
 from brigand.common.stats.evidence import Array
 
@@ -22,13 +24,14 @@ class Learning:
     SAMPLE_ROWS, CHANGES_KEPT, LABELLED_COUNT = 1_024, 50, 20
     # In outcomes. It lets a change that is too slow to be noticed come through in the end.
     HALF_LIFE = 5_000_000
+    # When the level moves, each arm may have missed this share of the move: one with little traffic could not show it.
+    LEVEL_DOUBT = 0.2
+    # The level is followed only in a stretch where this share of the rewards are for its own decisions.
+    PROMPT = 0.8
     # The context has all the say for this many outcomes an arm, which is while any policy would explore.
     TRIAL = 100
     # After that it has none below the first of these log Bayes factors, and all from the second.
     SOME_EVIDENCE, FULL_EVIDENCE = 0.5, 2.5
-    # The evidence has a floor, so that a feature which comes to matter is soon heard. At the top it stays: once each
-    # visitor gets the best arm, the rewards no longer show what the others would have done.
-    LEAST_EVIDENCE, SETTLED = -1.5, 15.0
 
 
 def period_of(time: Array, window: float) -> Array:
@@ -97,10 +100,7 @@ class ContextLearner:
         return self._fitted()[0]
 
     def noisiness(self) -> Array:
-        sample, (arms, wanted) = self.known.sample, self._arms_of(self.known.sample)
-        columns, contexts = self.known.basis.columns(sample), sample.rows["context"]
-        counts, _, squares = self._errors(sample, (columns @ self.fit.weights.T)[contexts, arms], wanted)
-        return noisiness(self.fit, columns, *(np.bincount(contexts, each, len(columns)) for each in (counts, squares)))
+        return self.known.record.noisiness(self.fit)
 
     def _fitted(self) -> tuple[Fit, Spreads]:
         if self._fit is None:
@@ -111,11 +111,11 @@ class ContextLearner:
     def weight(self) -> float:
         """The context's say in a decision, from 0 to 1. The rest is the say of the model that knows no context."""
         known = self.known
-        if not known.basis_outcomes or not known.sums.squares.any():
+        if not known.basis_outcomes or not known.sums.raw[:, 2].any():
             return 0.0
         if known.outcomes < Learning.TRIAL * len(known.arms):
             return 1.0
-        share = (known.evidence - Learning.SOME_EVIDENCE) / (Learning.FULL_EVIDENCE - Learning.SOME_EVIDENCE)
+        share = (known.record.evidence - Learning.SOME_EVIDENCE) / (Learning.FULL_EVIDENCE - Learning.SOME_EVIDENCE)
         return min(max(share, 0.0), 1.0)
 
     @property
@@ -157,7 +157,7 @@ class ContextLearner:
         ):
             return
         earlier, spreads = self._fitted()
-        self._take_in(merged(self.waiting))
+        self._take_in(merged(self.waiting), steady=change is None or change.whose == "all")
         self._forget_waiting()
         if change:
             self._follow(change, earlier, now)
@@ -180,40 +180,30 @@ class ContextLearner:
         arms = self.numbers_of(rows["arm"])
         return arms, (keys[arms] == rows["arm"]) & (rows["period"] > self.known.detector.ignored_until[arms])
 
-    def _errors(self, table: ContextTable, predicted: Array, wanted: Array) -> Array:
-        """Each row's count, Σ error and Σ error²."""
-        count, total, squares = table.scores(self.known.silence)
-        errors = total - count * predicted
-        return np.asarray(np.array([count, errors, squares - predicted * (total + errors)]) * wanted)
-
-    def _predicted(self, table: ContextTable, arms: Array) -> Array:
-        return np.asarray((self.known.basis.columns(table) @ self.fit.weights.T)[table.rows["context"], arms])
+    def _stretch(self, table: ContextTable, columns: Array) -> Stretch:
+        (arms, wanted), contexts = self._arms_of(table), table.rows["context"]
+        counts, totals, squares = np.array(table.scores(self.known.silence)) * wanted
+        predicted, levels = (columns @ self.fit.weights.T)[contexts, arms], (columns @ self.fit.level)[contexts]
+        return Stretch(arms, counts, totals, squares, predicted, levels)
 
     def _detect(self, table: ContextTable, now: float) -> Change | None:
-        detector, (arms, wanted) = self.known.detector, self._arms_of(table)
-        columns, predicted, doubt = self.known.basis.columns(table), np.zeros(len(arms)), np.zeros(len(arms))
-        for arm in set(arms.tolist()):
-            rows = np.flatnonzero(arms == arm)
-            seen = columns[table.rows["context"][rows]]
-            spread = seen @ self.fit.roots[arm].T
-            predicted[rows], doubt[rows] = seen @ self.fit.weights[arm], np.sqrt(np.vecdot(spread, spread))
-        errors = self._errors(table, predicted, wanted)
-        detector.add(
-            arms,
-            np.vstack([errors, errors[0] * doubt]),
-            table.rows["period"],
-            int(period_of(np.array(now), self._window)),
-        )
+        detector, columns = self.known.detector, self.known.basis.columns(table)
+        stretch, doubt = self._stretch(table, columns), np.zeros(len(table))
+        for arm in set(stretch.arms.tolist()):
+            rows = np.flatnonzero(stretch.arms == arm)
+            spread = columns[table.rows["context"][rows]] @ self.fit.roots[arm].T
+            doubt[rows] = np.sqrt(np.vecdot(spread, spread))
+        errors = np.array([stretch.counts, *stretch.errors(stretch.predicted), stretch.counts * doubt])
+        detector.add(stretch.arms, errors, table.rows["period"], int(period_of(np.array(now), self._window)))
         scores = detector.scores(self.fit)
         self.probes = detector.probes(scores)
-        return detector.change(scores)
+        return detector.change(scores, self.fit)
 
     def _follow(self, change: Change, earlier: Fit, now: float) -> None:
         known = self.known
         known.detector.follow(change, earlier, known.sums, len(np.unique(known.basis.groups)))
         self.probes = known.detector.probes(known.detector.scores(earlier))
-        if change.common:
-            known.basis_outcomes = max(known.basis_outcomes, Learning.LAST_BASIS)
+        if change.whose == "all":
             return
         key, before = known.arms[change.arm], earlier.averages[change.arm]
         noticed = np.array([(key, now, before, before + change.size)], CHANGE)
@@ -222,25 +212,29 @@ class ContextLearner:
             # A new basis would bring back what has just been forgotten.
             known.sample = known.sample.where(known.sample.rows["arm"] != key)
 
-    def _take_in(self, table: ContextTable) -> None:
-        known = self.known
-        if known.basis_outcomes and known.evidence < Learning.SETTLED:
-            known.evidence = max(known.evidence + self._log_bayes_factor(table), Learning.LEAST_EVIDENCE)
+    def _take_in(self, table: ContextTable, *, steady: bool) -> None:
+        known, columns = self.known, self.known.basis.columns(table)
+        if known.basis_outcomes:
+            moved = known.record.add(self._stretch(table, columns), self.fit)
+            known.levelled = _is_prompt(table)
+            if steady and known.levelled and moved.any():
+                self._move_level(moved)
         count, labels = float(table.rows["count"].sum()), known.sample.labels | table.labels
         known.outcomes += count
-        table = self._update_basis(table)
+        if lacking := self._update_basis(table):
+            table, columns = lacking, known.basis.columns(lacking)
         named = {*known.basis.ramps["feature"].tolist(), *known.basis.slots}
         known.sample = replace(known.sample, labels={key: text for key, text in labels.items() if key in named})
 
         known.sums.decay(0.5 ** (count / Learning.HALF_LIFE))
-        columns, (arms, wanted) = known.basis.columns(table), self._arms_of(table)
+        arms, wanted = self._arms_of(table)
         contexts, scores = table.rows["context"], np.array(table.scores(known.silence))
         for arm in np.unique(arms[wanted]).tolist():
             rows = np.flatnonzero(wanted & (arms == arm))
             known.sums.add(arm, columns[contexts[rows]], *scores[:, rows])
 
-    def _update_basis(self, table: ContextTable) -> ContextTable:
-        """Returns the rows that the sums now lack."""
+    def _update_basis(self, table: ContextTable) -> ContextTable | None:
+        """If the columns have changed, returns the rows that the sums now lack."""
         known, arms = self.known, len(self.known.arms)
         if known.silence != self.silence and known.sums.mean < 0:
             # Silence was given its value before the rewards' size was known, and has turned out to be no loss.
@@ -249,7 +243,7 @@ class ContextLearner:
             known.sample = merged([known.sample, table])
             if known.outcomes < max(min(2 * known.basis_outcomes, Learning.LAST_BASIS), Learning.FIRST_BASIS):
                 known.sample = _some_of(known.sample, 4 * Learning.LAST_BASIS)
-                return table
+                return None
             table, known.basis_outcomes, known.silence = known.sample, known.outcomes, self.silence
             known.basis = Basis.of(_some_of(table, 2 * Learning.LAST_BASIS), most_columns(arms))
             known.sums = Sums.empty(arms, len(known.basis.groups))
@@ -260,22 +254,34 @@ class ContextLearner:
         few = table.rows["count"].sum() < Learning.SAMPLE_ROWS
         known.sample = _some_of(merged([known.sample, table]) if few else table, Learning.SAMPLE_ROWS)
         known.basis, source = known.basis.extended(known.sample, float(table.rows["count"].sum()), most_columns(arms))
-        if not np.array_equal(source, np.arange(known.sums.gram.shape[1])):
-            known.sums = known.sums.taken(np.arange(arms), source)
+        if np.array_equal(source, np.arange(known.sums.gram.shape[1])):
+            return None
+        known.sums = known.sums.taken(np.arange(arms), source)
         return table
 
-    def _log_bayes_factor(self, table: ContextTable) -> float:
-        """Of the regression against each arm's mean over all visitors, on rows that neither has seen (Dawid, 1984).
+    def _move_level(self, moved: Array) -> None:
+        """Bring what came before to the present level, so that arms are compared as if at the same time."""
+        known, doubt = self.known, np.zeros(len(moved))
+        doubt[0] = (Learning.LEVEL_DOUBT * moved @ self.fit.usual) ** 2
+        for arm, noise in enumerate(self.fit.noise):
+            known.sums.shift(arm, moved)
+            known.sums.loosen(arm, doubt / noise)
+        if known.basis_outcomes < Learning.LAST_BASIS:
+            rows, by = (
+                known.sample.rows.copy(),
+                (known.basis.columns(known.sample) @ moved)[known.sample.rows["context"]],
+            )
+            counts, totals, _ = known.sample.scores(known.silence)
+            rows["squares"] = np.maximum(rows["squares"] + by * (2 * totals + (by + 2 * known.silence) * counts), 0)
+            rows["total"] += by * counts
+            known.sample = replace(known.sample, rows=rows)
 
-        Where the errors are larger than the noise, as with an outlier or an outage, they stand in for it.
-        """
-        arms, wanted = self._arms_of(table)
-        usual = self.known.sums.gram[:, 0].sum(axis=0)
-        usual /= max(usual[0], 1e-9)
-        counts, _, errors = self._errors(table, self._predicted(table, arms), wanted)
-        plain = self._errors(table, (self.fit.weights @ usual)[arms], wanted)[2]
-        counts, errors, plain = (np.bincount(arms, each, len(self._growth)) for each in (counts, errors, plain))
-        return float(((plain - errors) / np.maximum(self.fit.noise, errors / np.maximum(counts, 1))).sum() / 2)
+
+def _is_prompt(table: ContextTable) -> bool:
+    """Whether most of its rewards are for its own decisions, so that it shows the level of its own time."""
+    rows = table.rows
+    first = rows["period"].min(where=rows["count"] > 0, initial=2**32 - 1)
+    return bool(rows["rewards"] @ (rows["period"] >= first) >= Learning.PROMPT * rows["rewards"].sum() > 0)
 
 
 def _some_of(table: ContextTable, rows: int) -> ContextTable:

@@ -11,8 +11,9 @@ from typing import Self
 
 import numpy as np
 
-from brigand.common.live.context.basis import CONSTANT, KERNEL
 from brigand.common.live.context.encoding import ELIGIBLE
+from brigand.common.live.context.learning.basis import CONSTANT, KERNEL
+from brigand.common.live.context.learning.sums import Sums
 from brigand.common.stats.evidence import Array
 
 
@@ -30,65 +31,10 @@ class Prior:
     # An arm's noise leans on all arms' with the say of this many outcomes, and is at least this share of it: an arm
     # that has had nothing but zeros is not free of noise.
     NOISE_POOLING, LEAST_NOISE = 100, 0.5
-    # The slope of the noise against the level leans on 0 with the say of this many outcomes a standard deviation away.
-    NOISE_SLOPE = 5.0
+    # A feature's own spread is at least this share of its shared one: what multiplies a rate multiplies the gaps
+    # between arms too. Without it, an arm that is worse for most may go untried on the few for whom it is best.
+    LEAST_OWN = 0.03
     NEGLIGIBLE = 1e-9
-
-
-@dataclass
-class Sums:
-    """For each arm, Σ xxᵀ, Σ x·score and Σ score². The first column is 1, so they hold the count and the total too."""
-
-    gram: Array
-    moments: Array
-    squares: Array
-
-    @classmethod
-    def empty(cls, arms: int, columns: int) -> Self:
-        return cls(np.zeros((arms, columns, columns)), np.zeros((arms, columns)), np.zeros(arms))
-
-    @property
-    def counts(self) -> Array:
-        return self.gram[:, 0, 0]
-
-    @property
-    def mean(self) -> float:
-        return float(self.moments[:, 0].sum() / max(self.counts.sum(), 1))
-
-    @property
-    def variance(self) -> float:
-        """Of all scores. It is never 0, nor so small that rounding could be taken for an effect."""
-        mean_square = float(self.squares.sum() / max(self.counts.sum(), 1))
-        return max(mean_square - self.mean**2, 1e-12 * mean_square, 1e-200)
-
-    def add(self, arm: int, columns: Array, counts: Array, totals: Array, squares: Array) -> None:
-        weighted = columns * np.sqrt(counts)[:, None]
-        self.gram[arm] += weighted.T @ weighted
-        self.moments[arm] += totals @ columns
-        self.squares[arm] += squares.sum()
-
-    def taken(self, arms: Array, columns: Array) -> "Sums":
-        """For these arms and columns, of which -1 is a new one."""
-        gram = np.pad(self.gram, (0, 1))[np.ix_(arms, columns, columns)]
-        return Sums(gram, np.pad(self.moments, (0, 1))[np.ix_(arms, columns)], np.append(self.squares, 0)[arms])
-
-    def decay(self, factor: float, arms: int | slice = slice(None)) -> None:
-        for array in self.gram, self.moments, self.squares:
-            array[arms] *= factor
-
-    def shift(self, arm: int, amount: float) -> None:
-        """As if each of the arm's scores had been higher by this much."""
-        self.squares[arm] += amount * (2 * self.moments[arm, 0] + amount * self.counts[arm])
-        self.moments[arm] += amount * self.gram[arm, 0]
-
-    def loosen(self, arm: int, drift: Array) -> None:
-        """A Kalman filter's prediction step: each of the arm's weights has drifted by this variance, over the noise."""
-        gram, moments, count = self.gram[arm], self.moments[arm], max(self.counts[arm], 1e-9)
-        variance = max(self.squares[arm] / count - (moments[0] / count) ** 2, 0)
-        loosened = np.linalg.solve(np.eye(len(drift)) + gram * drift, np.column_stack([gram, moments]))
-        self.gram[arm], self.moments[arm] = (loosened[:, :-1] + loosened[:, :-1].T) / 2, loosened[:, -1]
-        count = max(self.counts[arm], 1e-9)
-        self.squares[arm] = count * variance + self.moments[arm, 0] ** 2 / count
 
 
 @dataclass(frozen=True)
@@ -112,6 +58,7 @@ class Spreads:
         own = shared.copy()
         _, here, there = np.intersect1d(groups, self.groups, return_indices=True)
         shared[here], own[here] = self.shared[there], self.own[there]
+        own = np.maximum(own, Prior.LEAST_OWN * shared * (groups != CONSTANT))
         # Which arms a visitor may see tells of the visitor, and so moves all arms alike.
         shared[groups == CONSTANT], own[groups == ELIGIBLE] = 1.0, Prior.NEGLIGIBLE
         return shared, own
@@ -130,6 +77,16 @@ class Fit:
     averages: Array
     noise: Array
     counts: Array
+    # The mean of all contexts' columns.
+    usual: Array
+
+    @property
+    def level(self) -> Array:
+        """Weights for how far the arms' mean score lies above the usual, in standard deviations of the noise."""
+        shares = self.counts / max(self.counts.sum(), 1e-9)
+        level = shares @ self.weights / np.sqrt(shares @ self.noise + 1e-300)
+        level[0] -= level @ self.usual
+        return np.asarray(level)
 
     def covariance(self, columns: Array) -> Array:
         """Among the arms, of columns[arm] · weights[arm]."""
@@ -172,22 +129,8 @@ def fit(sums: Sums, groups: Array, spreads: Spreads) -> tuple[Fit, Spreads]:
     )
     averages = (np.vecdot(sums.gram[:, 0], weights) + 1e-9 * weights[:, 0]) / (sums.counts + 1e-9)
     roots *= sd
-    return Fit(weights, roots, shared_root / own / sd, averages, learned.noise * variance, sums.counts.copy()), learned
-
-
-def noisiness(fit: Fit, columns: Array, counts: Array, squared_errors: Array) -> Array:
-    """Weights v such that rewards in context x are about x · v times as noisy as usual, fitted to a sample of contexts.
-
-    Clicks, revenue and latency all vary more where they are higher, so the noise is taken to be linear in the level.
-    """
-    level, total = fit.counts @ fit.weights / max(fit.counts.sum(), 1e-9), max(counts.sum(), 1e-9)
-    level[0] -= counts @ columns @ level / total
-    levels, usual = columns @ level, squared_errors.sum() / total
-    unit = np.sqrt(usual) + 1e-150
-    terms = levels / unit * (squared_errors / unit**2 - counts)
-    spread = counts @ (levels / unit) ** 2
-    slope = terms.sum() / (spread + Prior.NOISE_SLOPE)
-    return np.asarray(np.eye(len(level))[0] + slope * level / unit)
+    coupling, usual = shared_root / own / sd, sums.gram[:, 0].sum(axis=0) / max(sums.counts.sum(), 1e-9)
+    return Fit(weights, roots, coupling, averages, learned.noise * variance, sums.counts.copy(), usual), learned
 
 
 def _next_spreads(groups: Array, squares: Array, gamma: Array, fading: float) -> Array:
@@ -206,7 +149,7 @@ def _next_spreads(groups: Array, squares: Array, gamma: Array, fading: float) ->
 
 def _next_noise(sums: Sums, weights: Array, gamma: Array) -> Array:
     explained = np.vecdot(weights, 2 * sums.moments - (sums.gram @ weights[:, :, None])[:, :, 0])
-    errors, freedom = np.maximum(sums.squares - explained, 0) / sums.variance, np.maximum(sums.counts - gamma, 0)
+    errors, freedom = np.maximum(sums.squares - explained, 0) / sums.variance, np.maximum(sums.raw[:, 0] - gamma, 0)
     pooled = (errors.sum() + 1) / (freedom.sum() + 1)
     each = (errors + Prior.NOISE_POOLING * pooled) / (freedom + Prior.NOISE_POOLING)
     return np.asarray(np.maximum(each, max(Prior.LEAST_NOISE * pooled, 1e-4)))

@@ -6,10 +6,10 @@ common category has one that is 1 where it is present. The kernel columns carry 
 Nyström features (Williams and Seeger, 2001) of a Gaussian kernel on the ramps.
 """
 
-import itertools
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Self
+from itertools import pairwise
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -34,9 +34,10 @@ class Sizes:
     # Arms times columns squared, which is the size of the statistics and the cost of a decision.
     CELLS = 2**20
     MOST_COLUMNS = 256
-    # Shared among the numbers. Half as many, or half the landmarks, made over a tenth more errors; twice made no fewer.
+    # Shared among the numbers. Half as many made a fifth more errors, and twice as many no fewer.
     RAMPS, MOST_RAMPS_EACH = 32, 8
-    LANDMARKS = 64
+    # 32 made a tenth more errors than 64, whose decisions cost a fifth more than these.
+    LANDMARKS = 48
     # The kernel is exp(-this * the mean squared distance of the standardized features). 0.4 to 3 do about as well.
     KERNEL_PRECISION = 2.0
     # The outer quantiles.
@@ -155,16 +156,23 @@ class Basis:
 
     def columns_of(self, readings: Array) -> Array:
         heights = self._heights(readings)
-        kernel = self._similarities(heights) @ self.whitening - self.kernel_mean
+        kernel = self._similarities(heights) @ self.whitening
+        kernel -= self.kernel_mean
         return np.concatenate([np.ones((len(heights), 1)), heights, kernel], axis=1)
 
     def _heights(self, readings: Array) -> Array:
-        ramps = self.ramps
-        steps = ((readings[:, self.slot_of_ramp] - ramps["start"]) / ramps["width"]).clip(0, 1)
-        return np.asarray((steps - ramps["mean"]) * ramps["scale"])
+        start, width, mean, scale = (self.ramps[name].copy() for name in ("start", "width", "mean", "scale"))
+        heights = readings.take(self.slot_of_ramp, axis=1)
+        heights -= start
+        heights /= width
+        heights.clip(0, 1, out=heights)
+        heights -= mean
+        heights *= scale
+        return heights
 
     def _similarities(self, heights: Array) -> Array:
-        return np.exp(-_distances(heights, self.landmarks, self.precision))
+        exponents = _distances(heights, self.landmarks, -self.precision)
+        return np.asarray(np.exp(exponents, out=exponents))
 
 
 def keys_of(entries: NDArray[np.void]) -> Array:
@@ -195,30 +203,32 @@ def _spans(
     known: NDArray[np.void], values: Array, weights: Array, share: float, count: int
 ) -> list[tuple[float, float]]:
     """The start and width of each new ramp for a number, which is present in this share of contexts."""
-    order = values.argsort()
-    values, ranks = values[order], weights[order].cumsum() / weights.sum()
-    knots = sorted(set(values[ranks.searchsorted(np.linspace(Sizes.TAIL, 1 - Sizes.TAIL, count + 1))].tolist()))
-    sloped = known[np.abs(known["start"]) < MAX_NUMBER]
-    spans = []
+    sloped, spans = known[np.abs(known["start"]) < MAX_NUMBER], []
     if len(sloped) == len(known) and share < 1 - Sizes.TAIL:
         spans.append(IS_ABSENT if len(known) else IS_PRESENT)
     if not len(sloped):
-        spans += [(start, end - start) for start, end in itertools.pairwise(knots)]
+        knots = sorted(set(_quantiles(values, weights, np.linspace(Sizes.TAIL, 1 - Sizes.TAIL, count + 1)).tolist()))
+        spans += [(start, end - start) for start, end in pairwise(knots)]
     elif len(sloped) < 2 * Sizes.MOST_RAMPS_EACH:
-        ends = np.concatenate([sloped["start"], sloped["start"] + sloped["width"]])
-        if knots[-1] > ends.max() and weights[order][values > ends.max()].sum() > Sizes.OUT_OF_RANGE * weights.sum():
-            spans.append((ends.max(), knots[-1] - ends.max()))
-        if knots[0] < ends.min() and weights[order][values < ends.min()].sum() > Sizes.OUT_OF_RANGE * weights.sum():
-            spans.append((ends.min(), knots[0] - ends.min()))
+        ends, most = [*sloped["start"], *sloped["start"] + sloped["width"]], Sizes.OUT_OF_RANGE * weights.sum()
+        if weights @ (values > max(ends)) > most:
+            spans.append((max(ends), _quantiles(values, weights, 1 - Sizes.TAIL) - max(ends)))
+        if weights @ (values < min(ends)) > most:
+            spans.append((min(ends), _quantiles(values, weights, Sizes.TAIL) - min(ends)))
     # Dividing by anything narrower could overflow.
     return [(start, width) for start, width in spans if abs(width) > 1 / MAX_NUMBER]
 
 
+def _quantiles(values: Array, weights: Array, shares: Any) -> Any:
+    return np.quantile(values, shares, weights=weights, method="inverted_cdf")
+
+
 def _distances(points: Array, centres: Array, precision: Array) -> Array:
     """Squared, from each point to each centre."""
-    return np.asarray(
-        ((points**2) @ precision)[:, None] + centres**2 @ precision - points @ (2 * precision * centres).T
-    )
+    distances = points @ (-2 * precision * centres).T
+    distances += centres**2 @ precision
+    distances += (points**2 @ precision)[:, None]
+    return np.asarray(distances)
 
 
 def _cluster_centres(points: Array, weights: Array, precision: Array, most: int) -> Array:

@@ -6,9 +6,11 @@ from typing import Any, Self
 
 import numpy as np
 
-from brigand.common.live.context.basis import Basis
-from brigand.common.live.context.changes import Detector
-from brigand.common.live.context.regression import Spreads, Sums
+from brigand.common.live.context.learning.basis import Basis
+from brigand.common.live.context.learning.changes import Detector
+from brigand.common.live.context.learning.errors import Record
+from brigand.common.live.context.learning.regression import Spreads
+from brigand.common.live.context.learning.sums import Sums
 from brigand.common.live.context.table import NO_ROWS, ContextTable, decode_table
 from brigand.common.stats.evidence import Array
 
@@ -23,16 +25,17 @@ class Knowledge:
     sums: Sums = field(default_factory=lambda: Sums.empty(0, 1))
     spreads: Spreads = field(default_factory=Spreads.empty)
     detector: Detector = field(default_factory=lambda: Detector.empty(0))
+    record: Record = field(default_factory=Record.empty)
     # At first all rows, and later some of the newest. Its labels are those of the basis.
     sample: ContextTable = NO_ROWS
     changes: Array = field(default_factory=lambda: np.empty(0, CHANGE))
     # The outcomes taken in: in all, and when the basis was made.
     outcomes: float = 0.0
     basis_outcomes: float = 0.0
-    # The log Bayes factor for the context's telling anything of the reward.
-    evidence: float = 0.0
     # What a decision that gets no reward counts as in `sums`, negated if less is better. Scores are measured from it.
     silence: float = 0.0
+    # Whether the latest rows could show how the level had moved.
+    levelled: float = True
     # When rows were last taken in.
     updated: float = 0.0
 
@@ -62,5 +65,5 @@ class Knowledge:
         )
 
 
-_NUMBERS = "outcomes", "basis_outcomes", "evidence", "silence", "updated"
-_PARTS: dict[str, Any] = {"basis": Basis, "sums": Sums, "spreads": Spreads, "detector": Detector}
+_NUMBERS = "outcomes", "basis_outcomes", "silence", "levelled", "updated"
+_PARTS: dict[str, Any] = {"basis": Basis, "sums": Sums, "spreads": Spreads, "detector": Detector, "record": Record}

@@ -1,11 +1,12 @@
 """Notices when an arm's scores leave what the regression predicts, by sums of its errors over several spans of time."""
 
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import Literal, NamedTuple, Self
 
 import numpy as np
 
-from brigand.common.live.context.regression import Fit, Sums
+from brigand.common.live.context.learning.regression import Fit
+from brigand.common.live.context.learning.sums import Sums
 from brigand.common.stats.evidence import Array
 
 # Under a reward window, time is counted in periods of this share of it, and of at least a second.
@@ -17,6 +18,9 @@ class Detection:
     MEMORIES = 16.0 * 4 ** np.arange(7)
     # In standard errors. An arm at 99% that starts to fail every call gets there in 13 calls.
     THRESHOLD = 5.0
+    # The other arms have moved with one if they have by this share of its change, and by two standard errors. A swing
+    # scales rates, so it moves an arm less where its visitors' rates are low.
+    AGREEMENT = 0.2
     # The correlation that is allowed for among the errors of the predictions themselves.
     CORRELATION = 0.5
     # Shares of traffic that look for a change: one spread over all arms, and one for each arm that has fallen. The
@@ -32,8 +36,8 @@ class Detection:
 class Change(NamedTuple):
     arm: int
     size: float
-    # Whether the other arms have moved with it.
-    common: bool
+    # Whether the other arms have stayed, have moved with it, or have had too little traffic to tell.
+    whose: Literal["own", "all", "unknown"]
 
 
 @dataclass
@@ -103,49 +107,42 @@ class Detector:
             scores[np.isinf(self.fallen_for)[:, None] & (scores > 0)] = 0
         return np.asarray(scores)
 
-    def change(self, scores: Array) -> Change | None:
+    def change(self, scores: Array, fit: Fit) -> Change | None:
         sizes = np.abs(scores)
         if sizes.max() < Detection.THRESHOLD:
             return None
         # The shortest memory that shows it is the least diluted by what came before.
-        arm = sizes.max(axis=1).argmax()
+        arm = int(sizes.max(axis=1).argmax())
         memory = (sizes[arm] >= Detection.THRESHOLD - 1).argmax()
         count, total, _, _ = self.errors[:, arm, memory]
         others, their_total, their_squares, _ = np.delete(self.errors[:, :, memory], arm, axis=1).sum(axis=1)
-        # The others are nearer to its change than to none, and by two standard errors.
-        common = their_total * np.sign(total) > max(others * abs(total / count) / 2, np.sqrt(2 * abs(their_squares)))
-        return Change(
-            int(arm), float((total + their_total) / (count + others) if common else total / count), bool(common)
-        )
+        size, agreement = float(total / count), their_total * np.sign(total)
+        if agreement > max(Detection.AGREEMENT * others * abs(size), np.sqrt(2 * abs(their_squares))):
+            return Change(arm, size, "all")
+        return Change(arm, size, "own" if others * size**2 > Detection.THRESHOLD**2 * fit.noise[arm] else "unknown")
 
     def follow(self, change: Change, fit: Fit, sums: Sums, groups: int) -> None:
-        """Move the sums to what `fit` predicted plus the change, and make them forget what it puts in doubt."""
-        arm, size, noise, everyone = change.arm, change.size, fit.noise, np.arange(len(fit.noise))
-        level, context = np.zeros((2, sums.gram.shape[1]))
-        level[0], context[1:] = size**2, Detection.CONTEXT_DRIFT * size**2 / max(groups - 1, 1)
-        usual = np.append(1, sums.gram[arm, 0, 1:] / max(sums.counts[arm], 1))
-        means = fit.averages + size
+        """Move the arm's sums to what `fit` predicted plus the change, and forget what the change puts in doubt."""
+        arm, size, constant = change.arm, change.size, np.eye(1, sums.gram.shape[1])[0]
+        level, context = constant * size**2, (1 - constant) * Detection.CONTEXT_DRIFT * size**2 / max(groups - 1, 1)
         # Arms that each fall in the contexts where they led look like a fall of all, so that too loosens the weights.
-        changed = everyone if change.common else everyone[[arm]]
-        for each in changed:
-            sums.shift(each, means[each] - sums.moments[each, 0] / max(sums.counts[each], 1e-9))
-            sums.loosen(each, (context + (not change.common) * Detection.LEVEL_DRIFT * level) / noise[each])
-        self.errors[:, changed] = self.unripe[:, changed] = 0
+        doubted = [arm] if change.whose == "own" else list(range(len(fit.noise)))
+        usual, mean = np.append(1, sums.gram[arm, 0, 1:] / max(sums.counts[arm], 1)), fit.averages[arm] + size
+        if change.whose != "all":
+            sums.shift(arm, constant * (mean - sums.moments[arm, 0] / max(sums.counts[arm], 1e-9)))
+        for each in doubted:
+            drift = 0 if change.whose == "all" else Detection.LEVEL_DRIFT if each == arm else 1
+            sums.loosen(each, (context + drift * level) / fit.noise[each])
+        self.errors[:, doubted] = self.unripe[:, doubted] = 0
         if self.period[0]:
-            self.ignored_until[changed] = self.period[0]
-        if change.common:
-            return
-        if size < 0:
+            self.ignored_until[doubted] = self.period[0]
+        if change.whose != "all" and size < 0:
             count = np.full(1, Detection.FALL_OUTCOMES)
-            sums.add(arm, usual[None], count, count * means[arm], count * (means[arm] ** 2 + noise[arm]))
+            sums.add(arm, usual[None], count, count * mean, count * (mean**2 + fit.noise[arm]))
             self.fallen_for[arm] = 0
-        elif np.isfinite(self.fallen_for[arm]):
+        elif change.whose != "all" and np.isfinite(self.fallen_for[arm]):
             # It has recovered, and what it did while it was down would only hold it back.
             sums.decay(0, arm)
-        else:
-            # Arms with little traffic may have risen with it, unseen.
-            for other in np.delete(everyone, arm).tolist():
-                sums.loosen(other, level / noise[other])
 
     def probes(self, scores: Array) -> Array:
         """Each arm's least share. It moves by doubling, so that it is seldom a reason to draw decisions afresh."""

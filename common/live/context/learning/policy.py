@@ -5,20 +5,25 @@ from math import exp, hypot, log, sqrt
 
 import numpy as np
 
-from brigand.common.live.context.basis import ABSENT, Basis
 from brigand.common.live.context.encoding import Entries
-from brigand.common.live.context.regression import Fit
+from brigand.common.live.context.learning.basis import ABSENT, Basis
+from brigand.common.live.context.learning.regression import Fit
 from brigand.common.stats.evidence import Array
 
 
 class Sampling:
     # The log odds that an arm loses for each standard error by which it trails. Normal tails in place of these did as
     # well over 100,000 decisions, but over a million they left a better arm untried more often.
-    SHARPNESS = 4.5
+    # It moves from the first to the second, halfway at so many outcomes an arm: haste pays early, and patience late.
+    SHARPNESS, LATE_SHARPNESS, HALFWAY = 6.5, 3.5, 20_000
     # With none, and the best sharpness for that, regret is nearly a tenth higher.
     OPTIMISM = 0.3
     # Where rewards are over this many times as noisy as usual, the posterior is widened to match.
     NOISIER = 1.2
+
+    @classmethod
+    def sharpness(cls, fit: Fit) -> float:
+        return float(cls.LATE_SHARPNESS + (cls.SHARPNESS - cls.LATE_SHARPNESS) / (1 + fit.counts.mean() / cls.HALFWAY))
 
     @classmethod
     def optimism(cls, fit: Fit) -> float:
@@ -37,8 +42,9 @@ class ContextPolicy:
 
     def __init__(self, basis: Basis, fit: Fit, noisiness: Array) -> None:
         ramps, landmarks, arms = basis.ramps, basis.landmarks, len(fit.weights)
-        self._slots, self._absent = basis.slots, [ABSENT] * (len(basis.slots) + 1)
-        self._slot_of_ramp = basis.slot_of_ramp
+        self._slots, self._slot_of_ramp = basis.slots, basis.slot_of_ramp
+        self._readings = np.full(len(basis.slots) + 1, ABSENT)
+        self._writable, self._absent = self._readings.data, self._readings.copy().data
         ends = ramps["start"] + ramps["width"]
         self._low, self._high = np.minimum(ramps["start"], ends), np.maximum(ramps["start"], ends)
         self._zero, self._slope = ramps["start"] + ramps["mean"] * ramps["width"], ramps["scale"] / ramps["width"]
@@ -53,22 +59,23 @@ class ContextPolicy:
 
         # One product gives all means and all roots of variances, with the kernel's whitening folded in. Single
         # precision halves its cost, and is enough for differences between arms in units of the largest doubt.
-        unit, sharpening = float(np.abs(fit.roots).max()), 1 / Sampling.SHARPNESS
+        unit, sharpening = float(np.abs(fit.roots).max()), 1 / Sampling.sharpness(fit)
         means, roots = fit.weights - fit.weights.mean(axis=0), fit.roots.reshape(-1, len(self._raw))
         rows = np.concatenate([[noisiness], means / unit, roots * (sharpening / unit)])
         kernel = rows[:, 1 + count :]
         rows[:, 0] -= kernel @ basis.kernel_mean
         kernel[:] = kernel @ basis.whitening.T
-        self._matrix, self._product = rows.astype(np.float32), np.empty(len(rows), np.float32)
+        self._matrix, self._product = np.asfortranarray(rows, np.float32), np.empty(len(rows), np.float32)
         self._means, self._roots = self._product[1 : 1 + arms], self._product[1 + arms :].reshape(arms, -1)
         self._optimism = np.full(arms, Sampling.optimism(fit) / sharpening, np.float32)
 
     def odds(self, entries: Entries, arms: Sequence[int]) -> list[float]:
         """For each of these arms, against their leader. One thread at a time."""
-        readings, slot_of, pairs = self._absent.copy(), self._slots.get, iter(entries)
+        readings, slot_of, pairs = self._writable, self._slots.get, iter(entries)
+        readings[:] = self._absent
         for feature, value in zip(pairs, pairs):  # noqa: B905
-            readings[slot_of(value if feature % 2 else feature, -1)] = value
-        heights = np.array(readings, float)[self._slot_of_ramp]
+            readings[slot_of(value if feature & 1 else feature, -1)] = value
+        heights = self._readings[self._slot_of_ramp]
         np.maximum(heights, self._low, out=heights)
         np.minimum(heights, self._high, out=heights)
         heights -= self._zero

@@ -1,0 +1,1 @@
+"""The statistics of contexts: columns, a regression on them, its changes, and the policy that follows."""

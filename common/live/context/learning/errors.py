@@ -1,0 +1,114 @@
+"""What the errors of a fit show, on a stretch of traffic that it has not seen.
+
+The policy is fixed within a stretch, so what all arms' errors there have in common is the doing of the time of day and
+not of any arm.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from brigand.common.live.context.learning.regression import Fit
+from brigand.common.stats.evidence import Array
+
+
+class Assessment:
+    # The log Bayes factor has a floor, so that a feature which comes to matter is soon heard. At the top it stays: once
+    # each visitor gets the best arm, the rewards no longer show what the others would have done.
+    LEAST_EVIDENCE, SETTLED = -1.5, 15.0
+    # Each stretch keeps this share of the sums of those before.
+    MEMORY = 0.8
+    # The noise's slope leans on 0 with the say of this Σ level².
+    LEVEL_SQUARES = 5.0
+    # The level is taken to wander only so far as its squared errors are over this many times what chance gives.
+    CHANCE = 3.0
+    # One stretch scales the differences in level by at most this share.
+    MOST_SCALING = 0.5
+
+
+class Stretch(NamedTuple):
+    """By row: the arm, the outcomes, Σ score, Σ score², the prediction, and `Fit.level` of the context."""
+
+    arms: Array
+    counts: Array
+    totals: Array
+    squares: Array
+    predicted: Array
+    levels: Array
+
+    def errors(self, predicted: Array) -> tuple[Array, Array]:
+        """Each row's Σ error and Σ error²."""
+        errors = self.totals - self.counts * predicted
+        return errors, self.squares - predicted * (self.totals + errors)
+
+
+@dataclass
+class Record:
+    # The log Bayes factor for the context's telling anything of the reward.
+    evidence: float
+    # Σ level · (error² / noise - 1), and Σ level².
+    noise_trend: Array
+    # For the common error's mean and its slope in the level: Σ its square beyond chance, in squared standard errors;
+    # and Σ its precision.
+    wander: Array
+
+    @classmethod
+    def empty(cls) -> Self:
+        return cls(0.0, np.zeros(2), np.zeros((2, 2)))
+
+    @property
+    def settled(self) -> bool:
+        return bool(self.evidence >= Assessment.SETTLED)
+
+    @property
+    def wander_variances(self) -> Array:
+        """From one stretch to the next, of the common error's mean and slope, over the noise."""
+        return np.asarray(np.maximum(self.wander[0], 0) / (self.wander[1] + 1e-9))
+
+    def noisiness(self, fit: Fit) -> Array:
+        """Weights v such that scores in context x are x · v times as noisy as usual.
+
+        Clicks, revenue and latency vary more where they are higher, so the noise is taken to be linear in the level.
+        """
+        weights = fit.level * self.noise_trend[0] / (self.noise_trend[1] + Assessment.LEVEL_SQUARES)
+        weights[0] += 1
+        return np.asarray(weights)
+
+    def add(self, stretch: Stretch, fit: Fit) -> Array:
+        """Returns the weights by which all arms have moved together."""
+        counts, levels, (errors, squares) = stretch.counts, stretch.levels, stretch.errors(stretch.predicted)
+        count = max(counts.sum(), 1)
+        noise = max(squares.sum() / count, fit.noise.min())
+        self.noise_trend = Assessment.MEMORY * self.noise_trend + [
+            levels @ (squares / noise - counts),
+            levels**2 @ counts,
+        ]
+        if not self.settled:
+            self.evidence = max(self.evidence + _log_bayes_factor(stretch, squares, fit), Assessment.LEAST_EVIDENCE)
+
+        # A swing in rates scales them, so it has a slope in the level as well as a mean.
+        centre = levels @ counts / count
+        terms = np.array([np.ones(len(levels)), levels - centre])
+        spreads = terms**2 @ counts + 1e-9
+        moves = terms @ errors / spreads
+        # Over the noise, and by the errors' own squares where those say less (White, 1980).
+        precisions = spreads / np.maximum(terms**2 @ squares / noise / spreads, 1)
+        self.wander = Assessment.MEMORY * self.wander + [moves**2 * precisions / noise - Assessment.CHANCE, precisions]
+        mean, slope = moves * (1 - 1 / (1 + self.wander_variances * precisions))
+        slope = np.clip(slope, *np.multiply([-1, 1], Assessment.MOST_SCALING * np.sqrt(noise)))
+        moved = slope * fit.level
+        moved[0] += mean - slope * centre
+        return np.asarray(moved)
+
+
+def _log_bayes_factor(stretch: Stretch, squares: Array, fit: Fit) -> float:
+    """Prequential (Dawid, 1984), against each arm's mean over all visitors.
+
+    Where the errors are larger than the noise, as with an outlier or an outage, they stand in for it.
+    """
+    plain = stretch.errors((fit.weights @ fit.usual)[stretch.arms])[1]
+    counts, squares, plain = (
+        np.bincount(stretch.arms, each, len(fit.noise)) for each in (stretch.counts, squares, plain)
+    )
+    return float(((plain - squares) / np.maximum(fit.noise, squares / np.maximum(counts, 1))).sum() / 2)
