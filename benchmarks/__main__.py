@@ -5,8 +5,19 @@ import importlib
 import resource
 from pathlib import Path
 
-SPEED = ["decisions", "rounds", "syncs", "startup", "simulation", "scaling", "calls", "tables", "gateway"]
-STATISTICS = ["regret", "search", "traffic", "changing", "families"]
+SPEED = [
+    "decisions",
+    "rounds",
+    "syncs",
+    "startup",
+    "simulation",
+    "scaling",
+    "context_speed",
+    "calls",
+    "tables",
+    "gateway",
+]
+STATISTICS = ["regret", "search", "traffic", "changing", "context", "families"]
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m benchmarks")
