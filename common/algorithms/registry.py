@@ -15,11 +15,15 @@ from brigand.common.algorithms.elimination.rules import Demab, PaperLiteral, Rul
 from brigand.common.algorithms.interface import Algorithm
 from brigand.common.algorithms.pooled import Pooled
 from brigand.common.errors import BrigandError, InputError
-from brigand.proto.experiment_pb2 import Definition
+from brigand.proto.experiment_pb2 import Definition, Settings
+
+
+def is_search(settings: Settings) -> bool:
+    return bool(settings.budget or settings.stop_at)
 
 
 def _pooled(definition: Definition) -> Algorithm:
-    if not (definition.settings.budget or definition.settings.stop_at):
+    if not is_search(definition.settings):
         return Pooled(definition)
     # Imported here since it needs SciPy, which is slow to import and which other agents do without.
     from brigand.common.algorithms.search import Search

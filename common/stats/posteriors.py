@@ -68,7 +68,7 @@ class Posterior(Protocol):
     def to_axis(self, scores: Array) -> Array: ...
 
 
-def _kl(rate: Array | float, other: Array | float) -> Array:
+def bernoulli_kl(rate: Array | float, other: Array | float) -> Array:
     """Between two Bernoulli distributions, neither within 1e-15 of an end. log1p keeps close rates accurate."""
     gap = rate - other
     return np.asarray(rate * np.log1p(gap / other) + (1 - rate) * np.log1p(-gap / (1 - other)))
@@ -117,13 +117,13 @@ class Beta:
         pulls, best_pulls = self.alpha + self.beta, best * (1 - best) / max(best_variance, 1e-200)
         mean = np.minimum(np.maximum(self.alpha / pulls, 1e-15), best)
         pooled = best + (mean - best) * (pulls / (pulls + best_pulls))
-        return np.asarray(np.maximum(pulls * _kl(mean, pooled) + best_pulls * _kl(best, pooled), 0))
+        return np.asarray(np.maximum(pulls * bernoulli_kl(mean, pooled) + best_pulls * bernoulli_kl(best, pooled), 0))
 
     def effective_sample_size(self) -> Array:
         return np.asarray(self.alpha + self.beta)
 
     def divergence(self, rival: float) -> Array:
-        return _kl(np.clip(self.mean, 1e-15, 1 - 1e-15), min(max(rival, 1e-15), 1 - 1e-15))
+        return bernoulli_kl(np.clip(self.mean, 1e-15, 1 - 1e-15), min(max(rival, 1e-15), 1 - 1e-15))
 
     def quantile(self, chance: float) -> Array:
         from scipy.special import betaincinv  # Slow to import, and agents that eliminate never need it.
