@@ -15,10 +15,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 from conftest import cli, cli_json, eventually
+from leased_fleet import definition_of
 from test_transports import nginx  # noqa: F401
 
 import brigand
 from brigand.common.algorithms.search.paired import PairedFit, Results
+from brigand.common.algorithms.search.planner import Planner, Standing
 from brigand.common.algorithms.search.stopping import log_likelihood_ratios
 from brigand.common.stats.evidence import Evidence
 from brigand.common.stats.reward_models import Bounded, Gaussian
@@ -104,10 +106,12 @@ def test_twins_end_it_once_they_have_met_every_case(options):
     assert result.pulls["a0"] < 150
 
 
-def test_an_arm_that_leads_but_for_rare_disasters_is_not_named():
-    rewards = 0.8 + np.linspace(0, 0.1, 12)[:, None] + np.random.default_rng(0).normal(0, 0.005, (12, 500))
-    rewards[-1, ::30] = 0
-    assert brigand.simulate(arms=recorded(rewards), runs=20, seed=1).best_found == 1
+@pytest.mark.parametrize(("met", "sure"), [(30, False), (300, True)])
+def test_a_steady_lead_is_not_trusted_until_rare_disasters_would_have_shown(met, sure):
+    rewards = np.r_[np.full(60, 0.2), 0.86, 0.9][:, None] + np.random.default_rng(0).normal(0, 0.005, (62, 1000))
+    planner, given = Planner(definition_of(62, cases=list(range(1000)))), np.full(62, met)
+    fit = fit_of(planner.model, rewards, given)
+    assert planner.plan(fit.evidence, Standing(np.ones(62, bool), given, 1000 - given), 100, fit).sure == sure
 
 
 def test_a_rare_prize_on_few_cases_is_seldom_missed():
