@@ -1,0 +1,110 @@
+"""Formulas whose errors a whole run would hide, each against a value worked out another way."""
+
+import numpy as np
+import pytest
+from fleets import definition
+from traffic.replay import Replay
+
+from brigand.common.algorithms import pooled
+from brigand.common.algorithms.elimination.schedule import Schedule
+from brigand.common.algorithms.search.stopping import log_likelihood_ratios
+from brigand.common.live.inference.delays import Delays, delay_edges
+from brigand.common.live.inference.level import Level
+from brigand.common.live.inference.scales import scale_for
+from brigand.common.live.observations import Decisions, Observations, Rewards
+from brigand.common.stats.evidence import Evidence
+from brigand.common.stats.regret import gaps
+from brigand.common.stats.reward_models import Gaussian
+from brigand.lab.simulator import play
+
+NOW = 1.8e9
+
+
+def unit_variance(pulls, means):
+    pulls = np.array(pulls, float)
+    return Evidence(pulls, pulls * means, pulls - 1)
+
+
+def tally_of_one_arm(model, decided, rewarded, values):
+    """Decisions at the times `decided`, of which the first have rewards."""
+    zeros, ones, count = np.zeros(len(decided), int), np.ones(len(decided)), len(values)
+    rewards = Rewards(decided[:count], zeros[:count], ones[:count], zeros[:count], rewarded, values)
+    return model.tally(Observations(Decisions(decided, zeros, ones, zeros, ones), rewards))
+
+
+@pytest.mark.parametrize(("goal", "expected"), [("maximize", [0.7, 0.5, 0]), ("minimize", [0, 0.2, 0.7])])
+def test_regret_follows_the_goal(goal, expected):
+    assert gaps(definition([0.1, 0.3, 0.8], goal=goal)) == pytest.approx(expected)
+
+
+def test_a_sharpened_gaussian_belief_is_that_of_as_many_more_pulls():
+    few, many = (Gaussian(minimize=False).posterior(unit_variance([pulls], 3)) for pulls in (1000, 9000))
+    assert few.sharpened(9).scale == pytest.approx(many.scale, rel=0.01)
+
+
+def test_a_search_allows_for_the_error_of_both_gaussian_means():
+    evidence = unit_variance([10_000, 40_000], [0.03, 0])
+    z_squared = 0.03**2 / (1 / 10_000 + 1 / 40_000)
+    ratios = log_likelihood_ratios(Gaussian(minimize=False), evidence, 0, 0)
+    assert ratios == pytest.approx([0, z_squared / 2], rel=0.01)
+
+
+def test_a_prior_helps_to_eliminate_an_arm_but_cannot_do_so_alone():
+    own, prior = np.array([1.0, 4, 4, 6]), np.array([9.0, 2, 0, 0])
+    assert Schedule.beaten(own, prior, np.full(4, 5.0)).tolist() == [False, True, False, True]
+
+
+def test_pooled_explores_for_the_pulls_that_the_whole_fleet_has_left(monkeypatch):
+    batches, allocate = [], pooled.batch_allocation
+
+    def watched(model, evidence, priors, batch, left, rng):
+        batches.append(evidence.pulls.sum() + batch + left)
+        return allocate(model, evidence, priors, batch, left, rng)
+
+    monkeypatch.setattr(pooled, "batch_allocation", watched)
+    play(definition([0.1, 0.2], algorithm="pooled", agents=4, horizon=100))
+    assert set(batches) == {400}
+
+
+def test_merging_stretches_of_time_keeps_the_variance():
+    times = NOW + np.arange(4).repeat(10) * 100.0
+    values = np.random.default_rng(0).normal(times - NOW, 5)
+    tally = tally_of_one_arm(Replay(1, 0, reward="gaussian").model, times, times, values)
+    assert (len(tally), len(merged := tally.merged(NOW))) == (4, 1)
+    assert merged.by_arm(1)[1].m2 == pytest.approx([40 * values.var()])
+
+
+def test_the_shared_level_moves_as_a_kalman_filter_does():
+    """A prior N(0, 1), and four rewards of variance 1 that are 1 above a known mean, give N(4/5, 1/5)."""
+    level, one = Level(), np.ones(1)
+    level.filters[2] = 1
+    scale = scale_for(Gaussian(minimize=False), window=0, low=0, high=1)
+    move, variance, _ = level.proposals(scale, 0 * one, 1e12 * one, 4 * one, 4 * one, one, 1)
+    assert (move, variance) == (pytest.approx(0.8), pytest.approx(0.2))
+
+
+def test_decisions_whose_window_is_half_over_give_the_final_rate():
+    """Of 1,000 decisions 600 will have a reward, at any time in 64 s, so half of those have come."""
+    times = np.full(1000, NOW + 1)
+    tally = tally_of_one_arm(Replay(1, 0, reward_window=64).model, times, times[:300] + 10, np.ones(300))
+    masses = 0.6 * np.diff([delay_edges(64)]) / 64
+    ripe = Delays(64, masses, 1, 1).ripened(tally[tally.raw], 0, NOW + 33)
+    assert ripe.by_arm(1)[1].means == pytest.approx([0.6])
+
+
+@pytest.mark.parametrize(("control", "arm", "lift"), [(10, 12, 0.2), (-10, -8, 0.2), (-10, -12, -0.2)])
+def test_a_larger_mean_is_a_positive_lift_whatever_the_controls_sign(control, arm, lift):
+    replay, means = Replay(2, 0, reward="gaussian", control="arm-0", min_share=0.4), np.array([control, arm])
+    replay.run(200, 5, lambda arms: replay.rng.normal(means[arms]))
+    found = replay.result().lift["arm-1"]
+    assert found["estimate"] == pytest.approx(lift, abs=0.03)
+    assert found["interval"][0] < lift < found["interval"][1]
+
+
+def test_evidence_is_kept_once_its_window_has_closed():
+    replay = Replay(2, 0, reward_window=10)
+    replay.run(600, 5, lambda arms: np.where(replay.clicks([0.2, 0.6])(arms), 1, np.nan))
+    for _ in range(3):
+        replay.step(300, (None, 1, lambda arms: np.full(1, np.nan)))
+    result = replay.result()
+    assert result.intervals["arm-1"] == pytest.approx([0.58, 0.62], abs=0.03)
