@@ -10,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -69,14 +69,7 @@ def _compared(name: str, table: Path, algorithm: str, horizon: int, runs: int) -
     return name, algorithm, f"{horizon:,}", runs, *regrets, f"{alone.best_lost:.2%}", f"{shared.best_lost:.2%}"
 
 
-def _made_series() -> Iterator[tuple[str, Array]]:
-    rng = np.random.default_rng(0)
-    levels, deviations = rng.standard_normal((100, 1)), rng.standard_normal((100, 6))
-    yield "same order", expit(-2.5 + levels + np.linspace(-0.3, 0.3, 6) + 0.05 * deviations)
-    yield "no arm favoured", expit(-2.5 + levels + 0.2 * deviations)
-
-
-def _print_comparisons(title: str, tables: Iterable[tuple[str, Path]], runs: int) -> None:
+def real_series(scenarios: Path) -> None:
     header = [
         "Tasks",
         "Algorithm",
@@ -88,19 +81,10 @@ def _print_comparisons(title: str, tables: Iterable[tuple[str, Path]], runs: int
         "Lost alone",
         "in a family",
     ]
-    settings = [("pooled", 1_000, runs), ("elimination", 1_000, runs), ("elimination", 100_000, runs // 2)]
-    harness.table(title, header, (_compared(*table, *setting) for table in tables for setting in settings))
-
-
-def made_series() -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        tables = ((name, _written(means, folder)) for name, means in _made_series())
-        _print_comparisons("100 tasks of 6 arms that move together, 2 agents", tables, 4)
-
-
-def real_series(scenarios: Path) -> None:
-    tables = [(name, scenarios / f"{name}.csv") for name in ("home-runs", "upworthy-1000")]
-    _print_comparisons("Series from real data, 2 agents", tables, 2)
+    settings = [("pooled", 1_000, 2), ("elimination", 1_000, 2), ("elimination", 100_000, 1)]
+    names = ("home-runs", "upworthy-1000")
+    rows = (_compared(name, scenarios / f"{name}.csv", *setting) for name in names for setting in settings)
+    harness.table("Series from real data, 2 agents", header, rows)
 
 
 def misleading(runs: int = 100) -> None:
@@ -191,7 +175,7 @@ def bulk(tasks: int = 50_000, series: int = 200) -> None:
     harness.table("Seconds a command, with 8 arms", ["Command", "Seconds"], rows)
 
 
-SECTIONS = {section.__name__: section for section in (drawn, made_series, misleading, cost, bulk)}
+SECTIONS = {section.__name__: section for section in (drawn, misleading, cost, bulk)}
 
 
 def figures(scenarios: Path | None) -> None:
