@@ -123,7 +123,8 @@ class AgentActor:
 class RayWorkerPool:
     def __init__(self, agents: int) -> None:
         # They reserve no cores: a round needs every agent, so one that queued for a core would hold up the rest.
-        actor: Any = ray.remote(num_cpus=0)(AgentActor)
+        # Ray places an actor that asks for nothing at all at random, whatever node it is meant for.
+        actor: Any = ray.remote(num_cpus=0, memory=2**20)(AgentActor)
         self._actors = [
             actor.options(scheduling_strategy=place, max_concurrency=2).remote() for place in islice(_places(), agents)
         ]

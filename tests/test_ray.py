@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from collections import Counter
 from contextlib import ExitStack
 from pathlib import Path
 from types import SimpleNamespace
@@ -129,7 +130,7 @@ def test_a_reward_function_is_shipped_to_both_nodes_and_no_agent_stays(cluster, 
     assert result.best_arm == "c"
     notes = {int(note.name): json.loads(note.read_text()) for note in places.iterdir()}
     assert len(notes) == 4
-    assert len({note["node"] for note in notes.values()}) == 2
+    assert sorted(Counter(note["node"] for note in notes.values()).values()) == [2, 2]
     assert not any(Path(note["module"]).is_relative_to(Path.cwd()) for note in notes.values())
     eventually(lambda: not any(map(is_alive, notes)))
 

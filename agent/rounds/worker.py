@@ -19,7 +19,7 @@ from brigand.agent.sources.function import FunctionSource
 from brigand.agent.sources.recorded import RecordedResults
 from brigand.agent.sources.reward_function import Caller, FunctionCaller, RewardFunction
 from brigand.common import plugins
-from brigand.common.algorithms.registry import allow_algorithm, allow_rule
+from brigand.common.algorithms.registry import allow_algorithm, allow_rule, is_search
 from brigand.common.errors import BrigandError, ExperimentError, NotFoundError, StaleError, UnavailableError
 from brigand.common.rpc import methods
 from brigand.common.rpc.connection import Connection, persistently
@@ -104,7 +104,7 @@ class Worker:
         """Returns the cause, if the experiment failed."""
         log.info("joined %s as agent %d", self.experiment, welcome.rank)
         definition, seat = welcome.definition, Seat(experiment=welcome.definition.uid, member=welcome.member)
-        searches = bool(definition.settings.budget or definition.settings.stop_at)
+        searches = is_search(definition.settings)
         caller: Caller | None = FunctionCaller(function, definition, self.arms, self.cases) if function else None
         if searches and definition.cases.names:
             caller = caller or RecordedResults(definition)

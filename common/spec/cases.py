@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from brigand.common import limits
+from brigand.common.algorithms.registry import is_search
 from brigand.common.errors import InputError
 from brigand.common.spec.tables.arms import Recorded
 from brigand.common.stats.packing import numbers
@@ -82,7 +83,7 @@ def check_cases(definition: Definition, model: RewardModel) -> None:
     if len(cases.rows) not in (0, len(cases.names)):
         raise InputError("the cases must each have a name and a row")
     if not (recorded.arms or recorded.cases or recorded.rewards):
-        if cases.names and (definition.means or not (settings.budget or settings.stop_at)):
+        if cases.names and (definition.means or not is_search(settings)):
             raise InputError("cases are for a search with a reward function")
         return
     arms, numbered, rewards = numbers(recorded.arms), numbers(recorded.cases), np.array(recorded.rewards[:])

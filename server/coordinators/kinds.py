@@ -1,5 +1,6 @@
 """Which coordinator an experiment gets."""
 
+from brigand.common.algorithms.registry import is_search
 from brigand.proto.experiment_pb2 import Definition
 from brigand.server.coordinators.base import Coordinator, Records
 from brigand.server.coordinators.calls.coordinator import CallsCoordinator
@@ -8,8 +9,7 @@ from brigand.server.coordinators.live import LiveCoordinator
 
 
 def rounds_coordinator(definition: Definition, records: Records, now: float) -> CallsCoordinator:
-    searches = definition.settings.budget or definition.settings.stop_at
-    return (SearchCoordinator if searches else CallsCoordinator)(definition, records, now)
+    return (SearchCoordinator if is_search(definition.settings) else CallsCoordinator)(definition, records, now)
 
 
 def coordinator_for(definition: Definition, records: Records, now: float) -> Coordinator:

@@ -12,6 +12,7 @@ import math
 import numpy as np
 
 from brigand.common.stats.evidence import Array, Evidence
+from brigand.common.stats.posteriors import bernoulli_kl
 from brigand.common.stats.reward_models import Bounded, RewardModel
 
 
@@ -39,5 +40,4 @@ def log_likelihood_ratios(model: RewardModel, evidence: Evidence, chosen: int, t
 
 def _kl(p: Array, q: Array) -> Array:
     """Between Bernoulli rates. It bounds that between any rewards in a range (Hoeffding, 1963)."""
-    p, q = np.clip(p, 1e-12, 1 - 1e-12), np.clip(q, 1e-12, 1 - 1e-12)
-    return np.asarray(p * np.log1p((p - q) / q) + (1 - p) * np.log1p((q - p) / (1 - q)))
+    return bernoulli_kl(np.clip(p, 1e-12, 1 - 1e-12), np.clip(q, 1e-12, 1 - 1e-12))

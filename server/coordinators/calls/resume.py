@@ -6,6 +6,7 @@ from the stored calls until those run out.
 
 from typing import Any
 
+from brigand.common.algorithms.registry import is_search
 from brigand.common.errors import ConflictError
 from brigand.common.spec.tables.text import normalize_name
 from brigand.common.stats.packing import pack_rows
@@ -39,7 +40,7 @@ def resumed(old: CallsCoordinator, sent: Definition) -> tuple[Definition, dict[s
     """The definition and records of the experiment that takes the place of `old`."""
     # Format 1 stored only sums. A search can go on from those, but no other algorithm can start again from them.
     summed = old.real and old.pulls > old.log.calls - len(old.log.causes)
-    searches = [bool(each.settings.budget or each.settings.stop_at) for each in (old.definition, sent)]
+    searches = [is_search(each.settings) for each in (old.definition, sent)]
     why = obstacle(old.definition, sent)
     if summed and not all(searches):
         why = "its calls were not stored one by one; start its agents again, and it goes on"
