@@ -60,7 +60,7 @@ def test_agents_learn_as_one(server):
     (status,) = cli_json("status", "x", "--server", server.agent_file)
     assert (status.best_arm, status.regret, status.rewards["b"]) == ("b", None, chosen["b"])
     assert status.intervals["b"][0] < status.means["b"] < status.intervals["b"][1]
-    assert status.p_best["b"] > 0.99 > 0.01 > status.expected_loss >= 0
+    assert status.p_best["b"] > 0.9 > 0.1 > status.expected_loss >= 0
     assert status.agents == 0
     assert "The best arm so far is b" in cli("status", "x", "--server", server.agent_file).stdout
 

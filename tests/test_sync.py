@@ -14,13 +14,13 @@ from brigand.agent.live.sync.outbox import Outbox
 from brigand.agent.live.sync.state import SyncState
 from brigand.common.live.observations import Observations, Rewards
 from brigand.common.live.patches import ViewHistory, patched, revision_of
-from brigand.common.live.tokens import FORMAT, REWARD_FIELDS
+from brigand.common.live.tokens import FORMAT, REWARD_FIELDS, TokenKey, experiment_of
 from brigand.common.rpc.live_methods import SYNC
 from brigand.common.spec.definition import define
 from brigand.common.spec.options import Spec
 from brigand.common.spec.tables.arms import ArmsTable
 from brigand.proto.experiment_pb2 import Definition
-from brigand.proto.live_pb2 import Delta, RegisterRequest, SyncRequest, TokenRewards, Update
+from brigand.proto.live_pb2 import Delta, RegisterRequest, SigningKey, SyncRequest, TokenRewards, Update
 from brigand.server.coordinators.live import LiveCoordinator
 
 INVALID_ARGUMENT, ABORTED = 3, 10
@@ -218,3 +218,23 @@ def test_a_server_clock_that_jumps_ten_days_and_back_counts_no_token_twice(monke
     at(now + 10 * 86_400)
     assert sum(key.startswith("claims") and bool(value) for key, value in records.items()) == min(pages_kept, 3)
     assert at(now + 5, *decisions, (9, 0, now + 1)) == 4
+
+
+# As releases wrote them, with the key b"key". They are never made again.
+TOKEN_SAMPLES = {
+    "AQABAAAAAAAAAAIAAAAAAAAAAwAAAAAAAAAEAAAAAAAAAAAAAIB00tpBaMOpYWRsaW5lcw6ea2e2c24072f3f5d95a2a59": (1, b""),
+    "AgABAAAAAAAAAAIAAAAAAAAAAwAAAAAAAAAEAAAAAAAAAAAAAIB00tpBaMOpYWRsaW5lcwAAAAAAAADQPwe3515229785ed77b3f49bd07": (
+        0.25,
+        b"",
+    ),
+    "AgABAAAAAAAAAAIAAAAAAAAAAwAAAAAAAAAEAAAAAAAAAAAAAIB00tpBaMOpYWRsaW5lcwBidpe-2xfAyUs58N4LMZnj7RTkqx0qdnRQvMG3uR5zxQ"
+    "f7fc619d5f5d924b46d7d1cd": (0.25, b"\x80\0"),
+}
+
+
+@pytest.mark.parametrize("token", TOKEN_SAMPLES)
+def test_a_token_of_each_format_is_read(token):
+    experiment, fields, conditions = TokenKey(SigningKey(secret=b"key")).read(token)
+    *decision, probability, _, _ = REWARD_FIELDS.unpack(fields + bytes(16))[1:]
+    assert (experiment, experiment_of(token), decision) == ("héadlines", "héadlines", [False, 1, 2, 3, 4, 1.8e9])
+    assert (probability, conditions) == TOKEN_SAMPLES[token]
