@@ -50,17 +50,17 @@ def script(source, *arguments):
 
 
 def test_agents_learn_as_one(server):
-    with Agent("x", ARMS, server.url) as first:
-        chosen = play(first, 500)
+    with Agent("x", ARMS, server.url, min_share=0.01) as first:
+        chosen = play(first, 3000)
         first.flush()
         assert pulls(server) == chosen
         assert (first.status().connected, first.status().unsent) == (True, 0)
     with Agent("x", server=server.agent_file) as second:
-        assert Counter(second.choose().arm for _ in range(100))["b"] > 90
+        assert Counter(second.choose().arm for _ in range(100))["b"] > 85
     (status,) = cli_json("status", "x", "--server", server.agent_file)
     assert (status.best_arm, status.regret, status.rewards["b"]) == ("b", None, chosen["b"])
     assert status.intervals["b"][0] < status.means["b"] < status.intervals["b"][1]
-    assert status.p_best["b"] > 0.9 > 0.1 > status.expected_loss >= 0
+    assert status.p_best["b"] > 0.99 > 0.01 > status.expected_loss >= 0
     assert status.agents == 0
     assert "The best arm so far is b" in cli("status", "x", "--server", server.agent_file).stdout
 

@@ -152,7 +152,9 @@ class Link:
         if seen <= seen_then or now <= then:
             return LONGEST_PAUSE_S
         rate = (seen - seen_then) / (now - then)
-        wanted = min(SYNC_GROWTH * seen / rate, self._core.sampler.longest_pause(now - then))
+        wanted = SYNC_GROWTH * seen / rate
+        if (ahead := self._core.sampler.longest_pause(now - then)) >= SHORTEST_PAUSE_S:  # Or else it cannot keep ahead.
+            wanted = min(wanted, ahead)
         return min(max(wanted, SHORTEST_PAUSE_S), LONGEST_PAUSE_S)
 
     def resume(self, heard_on: float) -> float:
