@@ -146,6 +146,17 @@ def test_features_that_mean_nothing_leave_the_choice_to_the_plain_model():
     assert agent.result().context["features"] == {}
 
 
+def test_a_few_early_failures_of_reliable_arms_do_not_put_the_context_in_charge():
+    in_charge = 0
+    for seed in range(8):
+        agent, rng = alone(seed=seed), random.Random(seed)
+        for _ in range(1000):
+            decision = agent.choose(context=noise(rng))
+            agent.reward(decision, rng.random() < {"a": 0.99, "b": 0.97, "c": 0.95}[decision.arm])
+        in_charge += agent._core.model._learner.weight == 1
+    assert in_charge <= 1
+
+
 def test_a_feature_that_moves_all_arms_alike_is_not_said_to_matter():
     agent, rng = alone(), random.Random(0)
     for _ in range(8000):

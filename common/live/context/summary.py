@@ -10,7 +10,8 @@ import numpy as np
 
 from brigand.common.live.context.audience import Audience, Doubts, Units
 from brigand.common.live.context.encoding import Labels
-from brigand.common.live.context.learning.learner import ContextLearner, Learning
+from brigand.common.live.context.learning.errors import Assessment
+from brigand.common.live.context.learning.learner import ContextLearner
 from brigand.common.live.context.learning.policy import ContextPolicy
 from brigand.common.results_builder import Estimates
 from brigand.common.stats.evidence import Array, Evidence
@@ -24,7 +25,7 @@ class Caution:
     INTERVALS, CHANCES = 2.0, 4.0
     DRAWS = 4_000
     # The log Bayes factor from which features may be named.
-    NAMING_EVIDENCE = 5.0
+    NAMING_EVIDENCE = 3.0
 
 
 class Summary:
@@ -39,7 +40,7 @@ class Summary:
         number_of = {name: number for number, name in enumerate(self._names)}
         self._numbers = np.array([number_of[arm] for arm in self._arms])
         self._units = Units(sign * known.silence, sign, model.low, model.high)
-        self.informative, self._weight = known.record.evidence > Learning.SOME_EVIDENCE, learner.weight
+        self.informative, self._weight = known.record.evidence > Assessment.SOME_EVIDENCE, learner.weight
 
         audience = Audience(known, fit, labels, doubts)
         self.context = audience.facts(

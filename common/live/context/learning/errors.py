@@ -17,6 +17,9 @@ class Assessment:
     # The log Bayes factor has a floor, so that a feature which comes to matter is soon heard. At the top it stays: once
     # each visitor gets the best arm, the rewards no longer show what the others would have done.
     LEAST_EVIDENCE, SETTLED = -1.5, 15.0
+    # After its trial the context has no say below the first of these, and all from the second.
+    SOME_EVIDENCE, FULL_EVIDENCE = 0.5, 2.5
+    HELD, MOST_ON_TRIAL = 4.0, 10.0
     # Each stretch keeps this share of the sums of those before.
     MEMORY = 0.8
     # The noise's slope leans on 0 with the say of this Σ level².
@@ -75,6 +78,20 @@ class Record:
         weights[0] += 1
         return np.asarray(weights)
 
+    def weigh(self, stretch: Stretch, fit: Fit, variance: float, *, on_trial: bool) -> None:
+        """Add the stretch's evidence that the context tells anything."""
+        if self.settled:
+            return
+        evidence = self.evidence + _log_bayes_factor(stretch, fit.averages, variance)
+        if on_trial:
+            evidence = min(evidence, Assessment.MOST_ON_TRIAL)
+        elif self.evidence > Assessment.SOME_EVIDENCE:
+            # While each arm gets the visitors that suit it, its own average predicts as well as the context does. Its
+            # mean over all visitors does not, but is easily beaten by chance, so it only holds the evidence up.
+            held = self.evidence + _log_bayes_factor(stretch, fit.weights @ fit.usual, variance)
+            evidence = max(evidence, min(held, Assessment.HELD))
+        self.evidence = max(evidence, Assessment.LEAST_EVIDENCE)
+
     def add(self, stretch: Stretch, fit: Fit) -> Array:
         """Returns the weights by which all arms have moved together."""
         counts, levels, (errors, squares) = stretch.counts, stretch.levels, stretch.errors(stretch.predicted)
@@ -84,8 +101,6 @@ class Record:
             levels @ (squares / noise - counts),
             levels**2 @ counts,
         ]
-        if not self.settled:
-            self.evidence = max(self.evidence + _log_bayes_factor(stretch, squares, fit), Assessment.LEAST_EVIDENCE)
 
         # A swing in rates scales them, so it has a slope in the level as well as a mean.
         centre = levels @ counts / count
@@ -102,13 +117,12 @@ class Record:
         return np.asarray(moved)
 
 
-def _log_bayes_factor(stretch: Stretch, squares: Array, fit: Fit) -> float:
-    """Prequential (Dawid, 1984), against each arm's mean over all visitors.
+def _log_bayes_factor(stretch: Stretch, means: Array, variance: float) -> float:
+    """Prequential (Dawid, 1984), of the regression against these means of the arms.
 
-    Where the errors are larger than the noise, as with an outlier or an outage, they stand in for it.
+    The noise is taken to be the variance of all scores, or either's errors if larger: a run of successes does not show
+    that there is none, and an outlier or an outage is no evidence.
     """
-    plain = stretch.errors((fit.weights @ fit.usual)[stretch.arms])[1]
-    counts, squares, plain = (
-        np.bincount(stretch.arms, each, len(fit.noise)) for each in (stretch.counts, squares, plain)
-    )
-    return float(((plain - squares) / np.maximum(fit.noise, squares / np.maximum(counts, 1))).sum() / 2)
+    squares = stretch.errors(stretch.predicted)[1], stretch.errors(means[stretch.arms])[1]
+    counts, own, plain = (np.bincount(stretch.arms, each, len(means)) for each in (stretch.counts, *squares))
+    return float(((plain - own) / np.maximum(np.maximum(own, plain) / np.maximum(counts, 1), variance)).sum() / 2)

@@ -6,7 +6,7 @@ import numpy as np
 
 from brigand.common.live.context.learning.basis import Basis, most_columns
 from brigand.common.live.context.learning.changes import PERIODS_PER_WINDOW, Change
-from brigand.common.live.context.learning.errors import Stretch
+from brigand.common.live.context.learning.errors import Assessment, Stretch
 from brigand.common.live.context.learning.knowledge import CHANGE, Knowledge
 from brigand.common.live.context.learning.regression import Fit, Spreads, fit
 from brigand.common.live.context.learning.sums import Sums
@@ -30,8 +30,6 @@ class Learning:
     PROMPT = 0.8
     # The context has all the say for this many outcomes an arm, which is while any policy would explore.
     TRIAL = 100
-    # After that it has none below the first of these log Bayes factors, and all from the second.
-    SOME_EVIDENCE, FULL_EVIDENCE = 0.5, 2.5
 
 
 def period_of(time: Array, window: float) -> Array:
@@ -108,14 +106,20 @@ class ContextLearner:
         return self._fit
 
     @property
+    def _on_trial(self) -> bool:
+        return self.known.outcomes < Learning.TRIAL * len(self.known.arms)
+
+    @property
     def weight(self) -> float:
         """The context's say in a decision, from 0 to 1. The rest is the say of the model that knows no context."""
         known = self.known
         if not known.basis_outcomes or not known.sums.raw[:, 2].any():
             return 0.0
-        if known.outcomes < Learning.TRIAL * len(known.arms):
+        if self._on_trial:
             return 1.0
-        share = (known.record.evidence - Learning.SOME_EVIDENCE) / (Learning.FULL_EVIDENCE - Learning.SOME_EVIDENCE)
+        share = (known.record.evidence - Assessment.SOME_EVIDENCE) / (
+            Assessment.FULL_EVIDENCE - Assessment.SOME_EVIDENCE
+        )
         return min(max(share, 0.0), 1.0)
 
     @property
@@ -215,7 +219,9 @@ class ContextLearner:
     def _take_in(self, table: ContextTable, *, steady: bool) -> None:
         known, columns = self.known, self.known.basis.columns(table)
         if known.basis_outcomes:
-            moved = known.record.add(self._stretch(table, columns), self.fit)
+            stretch = self._stretch(table, columns)
+            known.record.weigh(stretch, self.fit, known.sums.variance, on_trial=self._on_trial)
+            moved = known.record.add(stretch, self.fit)
             known.levelled = _is_prompt(table)
             if steady and known.levelled and moved.any():
                 self._move_level(moved)
