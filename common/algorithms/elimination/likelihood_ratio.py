@@ -81,9 +81,9 @@ class LikelihoodRatioElimination(EliminationProtocol):
             agent.hand_in()
             return self.agent_finish()
         agent.hand_in(agent.leader)
-        (report,) = self._largest_sample(self._hand, self._hand.arms != agent.leader, agent.rng) or [
-            EliminationReport()
-        ]
+        hand = self._hand
+        contenders = (hand.arms != agent.leader) & self._schedule.may_lead(message.phase, hand.evidence.pulls)
+        (report,) = self._largest_sample(hand, contenders, agent.rng) or [EliminationReport()]
         report.held = len(self._hand.arms)
         return report
 
@@ -176,12 +176,15 @@ class LikelihoodRatioElimination(EliminationProtocol):
         dealt = self.stored.offsets
         moved = (abs(offsets[rank] - dealt.get(rank, 0)) > 2 * errors[rank] for rank in offsets.keys() & fleet.ranks)
         aged = self.stored.phase >= self.stored.dealt_in + Constants.PRIOR_PHASES
-        return any(moved) or (aged and self.priors.from_family)
+        withdrawn = not offsets and any(dealt.values())
+        return any(moved) or withdrawn or (aged and self.priors.from_family)
 
     def _judge(self, fleet: Fleet) -> None:
         """All arms are judged afresh, so that one comes back if it was beaten by luck or by a better machine."""
-        self._name_leader(fleet, self._largest_sample(self._all, fleet.usable, fleet.rng))
         out = self.eliminated()
+        contenders = fleet.usable & ~out & self._schedule.may_lead(self.stored.phase, fleet.totals.pulls)
+        contenders = contenders if contenders.any() else fleet.usable
+        self._name_leader(fleet, self._largest_sample(self._all, contenders, fleet.rng))
         own, prior = self._log_ratios(self._all, self._star)
         threshold = self._schedule.threshold(fleet.evidence.pulls, fleet.clock, int((~out).sum()))
         self._standing = np.array([fleet.evidence.pulls, own, prior, threshold])

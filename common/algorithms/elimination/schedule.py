@@ -69,8 +69,13 @@ class Schedule:
         delay += np.minimum(Constants.PRIOR_PACING * prior, math.log(self._arms))
         paced = self._level(phase) * np.exp(-delay)
         enough = np.maximum((threshold - prior) / np.maximum(own, 1e-9), 1.05)
-        target = np.minimum(paced, np.maximum(pulls * np.minimum(enough, self._growth**2), pulls + 1))
+        leap = np.maximum(self._growth**2, np.sqrt(paced / np.maximum(pulls, 1)))
+        target = np.minimum(paced, np.maximum(pulls * np.minimum(enough, leap), pulls + 1))
         return np.asarray(np.ceil(np.maximum(target - pulls, 0)))
+
+    def may_lead(self, phase: int, pulls: Array) -> Array:
+        """An arm that has come back catches up first, or a long shot would get a whole late phase of the fleet's."""
+        return np.asarray(pulls >= self._level(phase) * math.exp(-Constants.MOST_DELAY) / self._growth**2)
 
     def leader_quota(self, phase: int, rivals: int) -> int:
         """On each agent. It keeps up with a rival on the same machine, and with LEADER rivals in the fleet."""
