@@ -21,6 +21,8 @@ from brigand import Agent
 from brigand.common.rpc.channels import open_channel
 from brigand.common.rpc.urls import resolve
 
+pytestmark = pytest.mark.slow
+
 ARMS = [f"arm-{number}" for number in range(12)]
 
 

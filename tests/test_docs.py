@@ -33,6 +33,7 @@ def runnable(page):
     return [block for block in BLOCK.findall(text) if block[1] or block[0] in ("sh", "python")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", list(filter(runnable, PAGES)), ids=lambda page: page.name)
 def test_the_code_blocks_work(page):
     script = PRELUDE.format(port=free_port(), python=sys.executable)

@@ -12,7 +12,7 @@ import brigand
 from brigand.report.writer import write_report
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
-pytestmark = [INTERFACES, pytest.mark.skipif(not CHROMIUM, reason="Chromium is not installed")]
+pytestmark = [INTERFACES, pytest.mark.slow, pytest.mark.skipif(not CHROMIUM, reason="Chromium is not installed")]
 expect.set_options(timeout=60_000)
 
 # The test decides how far the run gets: a pull waits until the file `allowed` holds a number above its own.

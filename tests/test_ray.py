@@ -19,7 +19,7 @@ from conftest import cli, cli_json, eventually, free_port
 import brigand
 
 # One process runs them all, so that there is one cluster.
-pytestmark = pytest.mark.xdist_group("ray")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("ray")]
 needs_ray = pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="the extra brigand[ray] is not installed")
 
 # Not 127.0.0.1, which Ray would replace with this machine's outward address.

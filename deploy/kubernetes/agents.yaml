@@ -28,7 +28,7 @@ spec:
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: agent
-          image: brigand:0.1.0
+          image: brigand:0.2.0
           # For real rewards, add --reward-fn=module:function and use an image that holds the module.
           args: [agent, demo]
           env:

@@ -28,7 +28,7 @@ spec:
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: gateway
-          image: brigand:0.1.0
+          image: brigand:0.2.0
           args:
             - gateway
             - --server=/join/agent.url

@@ -36,7 +36,7 @@ spec:
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: server
-          image: brigand:0.1.0
+          image: brigand:0.2.0
           args:
             - server
             - --data=/data
