@@ -29,7 +29,10 @@ MIGRATIONS = [
     );
     CREATE TABLE debts (uid TEXT PRIMARY KEY, family TEXT NOT NULL, mark INTEGER NOT NULL, bequest BLOB NOT NULL);
     CREATE INDEX debts_by_family ON debts (family);
-    """
+    """,
+    # The tables stay, but records hold calls and a live model that format 1's readers would pass over in silence.
+    # Each coordinator converts its own when it is first loaded.
+    "SELECT 1",
 ]
 
 
