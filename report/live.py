@@ -51,6 +51,10 @@ class LiveView(View):
             f"and its chance of being best is {chance(result.confidence)}."
         )
 
+    @property
+    def _lift_time(self) -> str:
+        return "now" if self.result.get("context", {}).get("adjusted") else "so far"
+
     def figures(self) -> Iterator[tuple[str, str]]:
         result = self.result
         for label, text in super().figures():
@@ -61,7 +65,8 @@ class LiveView(View):
                 if result.get("overall_lift"):
                     yield (
                         "lift",
-                        f"{_lift(result.overall_lift)} so far, for all traffic against {clipped(result.control)}",
+                        f"{_lift(result.overall_lift)} {self._lift_time}, "
+                        f"for all traffic against {clipped(result.control)}",
                     )
                 yield from context.figures(result)
             elif label != "regret":
@@ -71,7 +76,9 @@ class LiveView(View):
         result = self.result
         columns = {"share now": lambda arm: _share(result.shares[arm])}
         if "lift" in result:
-            columns["lift so far"] = lambda arm: "control" if arm == result.control else _lift(result.lift[arm])
+            columns[f"lift {self._lift_time}"] = lambda arm: (
+                "control" if arm == result.control else _lift(result.lift[arm])
+            )
         return columns
 
     def arm_row(self, arm: str) -> Row:

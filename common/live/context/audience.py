@@ -30,6 +30,9 @@ class Doubts(NamedTuple):
     prize: float
     # For each arm, the rewards that may be still to come, over those that have.
     to_come: Array
+    # Whether what came before is moved to the present level.
+    levelled: bool
+    bounded: bool
 
 
 class Units(NamedTuple):
@@ -64,6 +67,8 @@ class ContextFacts(TypedDict):
     best_single_arm: str
     # For each decision: of the leading arm for each visitor, over the best single arm that the visitor may see.
     gain: Gain
+    # Whether the result's means, intervals, chances and lifts are those of the present, had every visitor got the arm.
+    adjusted: bool
 
 
 class Audience:
@@ -95,44 +100,43 @@ class Audience:
         usual = np.tile(self._noisy.mean(axis=0), (len(self._known.arms), 1))
         deviations = self.scores - self.scores.mean(axis=0)
         sampling = deviations.T @ deviations / len(deviations) / self._visits
-        return self.scores.mean(axis=0), self._covariance(usual) + sampling
+        return self.scores.mean(axis=0), self._covariance(usual, prize=self._doubts.prize) + sampling
 
-    def best_score(self) -> float:
-        """If each visitor got the leading arm."""
-        return float(np.take_along_axis(self.scores, self._leaders[:, None], axis=1).mean())
-
-    def shares(self, policy: ContextPolicy) -> Array:
-        """Each arm's mean probability."""
+    def shares(self, policy: ContextPolicy) -> tuple[Array, float]:
+        """Each arm's mean probability, and the mean score that the policy gets."""
         shares, sample = np.zeros(len(self._known.arms)), self._known.sample
+        score = 0.0
         for visitor in range(0, Reporting.VISITORS, Reporting.VISITORS // Reporting.SHARES_VISITORS):
             arms = np.flatnonzero(self.eligible[visitor])
             odds = np.array(policy.odds(unpack(sample.contexts[self._drawn[visitor]]), arms.tolist()))
             shares[arms] += odds / odds.sum()
-        return np.asarray(shares / shares.sum())
+            score += odds @ self.scores[visitor, arms] / odds.sum()
+        return shares / shares.sum(), float(score / shares.sum())
 
-    def facts(self, arms: list[str], units: Units, *, informative: bool) -> ContextFacts:
+    def facts(self, arms: list[str], units: Units, *, adjusted: bool, informative: bool) -> ContextFacts:
         """No feature is said to matter unless the context has proved `informative` on rewards that it had not seen."""
-        overall = self.scores.mean(axis=0)
+        overall, span = self.scores.mean(axis=0), units.high - units.low
         gain, error = self._gain_over(self._best(overall))
         worths = self._worths(gain) if informative and gain > Reporting.GAIN_ERRORS * error else {}
         return {
             "features": {self._label(feature): worth for feature, worth in worths.items()},
             "kinds": self._kinds(list(worths)[: Reporting.KIND_FEATURES], arms, units) if worths else [],
             "best_single_arm": arms[overall.argmax()],
-            "gain": {"estimate": gain, "interval": [gain - 1.96 * error, gain + 1.96 * error]},
+            "gain": {"estimate": gain, "interval": [max(gain - 1.96 * error, -span), min(gain + 1.96 * error, span)]},
+            "adjusted": adjusted,
         }
 
-    def _covariance(self, columns: Array, least_wander: float = 0.0) -> Array:
+    def _covariance(self, columns: Array, least_wander: float = 0.0, *, prize: float) -> Array:
         """As `Fit.covariance`, but allowing for rare large rewards, late ones, and a level that wanders."""
         fit = self._fit
         covariance = fit.covariance(columns)
         variances = covariance.diagonal()
         # One reward moves a mean by prize / n, and n is noise / variance. The noise accounts for a few deviations.
-        prize = np.maximum(self._doubts.prize - 4 * np.sqrt(fit.noise), 0)
-        prizes = np.minimum(Reporting.PRIZES * prize * variances / fit.noise, prize / 2)
+        beyond = np.maximum(prize - 4 * np.sqrt(fit.noise), 0)
+        prizes = np.minimum(Reporting.PRIZES * beyond * variances / fit.noise, beyond / 2)
         late = self._doubts.to_come * np.vecdot(columns, fit.weights) * Reporting.LATE
         wander = fit.noise * (self._known.record.wander_variances @ np.square([columns[:, 0], columns @ fit.level]))
-        wander *= least_wander if self._known.levelled else Reporting.UNLEVELLED
+        wander *= least_wander if self._doubts.levelled else Reporting.UNLEVELLED
         return np.asarray(covariance + np.diag(prizes**2 + late**2 + wander))
 
     def _best(self, scores: Array) -> Array:
@@ -144,9 +148,11 @@ class Audience:
         contrast = ((arms == self._leaders) * 1.0 - (arms == rivals)) @ self._noisy / len(rivals)
         visitors = np.arange(len(rivals))
         gains = self.scores[visitors, self._leaders] - self.scores[visitors, rivals]
-        return float(gains.mean()), float(
-            np.sqrt(self._covariance(contrast, Reporting.LEVELLED).sum() + gains.var() / self._visits)
+        # Bounded rewards hide no prize, and an arm that always fails is tried too seldom to rule one out.
+        covariance = self._covariance(
+            contrast, Reporting.LEVELLED, prize=self._doubts.prize * (not self._doubts.bounded)
         )
+        return float(gains.mean()), float(np.sqrt(covariance.sum() + gains.var() / self._visits))
 
     def _worths(self, gain: float) -> dict[int, float]:
         """Permutation importance (Breiman, 2001), in score lost by the choice of arm."""

@@ -264,7 +264,14 @@ class ContextualModel(LiveModel):
                 rewards.pulls + 1
             )
         slots = [self.slot_of_key[key] for key in learner.known.arms.tolist()]
-        return Doubts(max(history.high - history.low, 0), to_come[slots])
+        outcomes = [history.low, history.high] if history.low <= history.high else []
+        outcomes += [self.silence] if self._window else []
+        return Doubts(
+            float(np.ptp(outcomes or 0)),
+            to_come[slots],
+            levelled=not self._window,
+            bounded=self.definition.settings.reward == "bounded",
+        )
 
     def facts(self, now: float, *, details: bool = False) -> dict[str, Any]:
         facts = super().facts(now, details=details)

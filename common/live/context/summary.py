@@ -40,15 +40,18 @@ class Summary:
         number_of = {name: number for number, name in enumerate(self._names)}
         self._numbers = np.array([number_of[arm] for arm in self._arms])
         self._units = Units(sign * known.silence, sign, model.low, model.high)
-        self.informative, self._weight = known.record.evidence > Assessment.SOME_EVIDENCE, learner.weight
+        self.informative, self._weight = bool(known.record.evidence > Assessment.SOME_EVIDENCE), learner.weight
 
         audience = Audience(known, fit, labels, doubts)
         self.context = audience.facts(
-            self._arms, self._units, informative=known.record.evidence > Caution.NAMING_EVIDENCE
+            self._arms,
+            self._units,
+            adjusted=self.informative,
+            informative=known.record.evidence > Caution.NAMING_EVIDENCE,
         )
         self._scores, self._covariance = audience.arm_scores()
-        self._best_score, self._noise, self._pulled = audience.best_score(), fit.noise, fit.counts > 0
-        self._shares = audience.shares(ContextPolicy(known.basis, fit, learner.noisiness()))
+        self._noise, self._pulled = fit.noise, fit.counts > 0
+        self._shares, self._policy_score = audience.shares(ContextPolicy(known.basis, fit, learner.noisiness()))
         name_of = dict(zip(self.keys.tolist(), self._arms, strict=True))
         self._changes = [
             {
@@ -98,10 +101,15 @@ class Summary:
         if self.informative:
             facts["changes"] = self._changes
             if "control" in plain:
-                facts |= self._lifts(plain["control"])
+                # All that the context does not decide goes to visitors of every kind alike.
+                traffic = np.array([(plain | facts)["shares"][arm] for arm in self._arms])
+                free = 0.0 if floors is None else self._weight * (1 - float(floors.sum()))
+                score = free * self._policy_score + (traffic - free * self._shares) @ self._scores
+                facts |= self._lifts(plain["control"], traffic, float(score))
         return facts
 
-    def _lifts(self, control: str) -> dict[str, Any]:
+    def _lifts(self, control: str, traffic: Array, traffic_score: float) -> dict[str, Any]:
+        """Of the present. `traffic` is each arm's share, and `traffic_score` what it all gets."""
         lifts: dict[str, Any] = dict.fromkeys(name for name in self._names if name != control)
         if control not in self._arms:
             return {"lift": lifts, "overall_lift": None}
@@ -126,5 +134,5 @@ class Summary:
                 lifts[self._arms[arm]] = lift(self._scores[arm], covariance[arm, arm], covariance[arm, number])
         return {
             "lift": lifts,
-            "overall_lift": lift(self._best_score, float(self._shares @ covariance @ self._shares), 0),
+            "overall_lift": lift(traffic_score, traffic @ covariance @ traffic, traffic @ covariance[number]),
         }

@@ -9,7 +9,7 @@ from brigand.common.live.context.learning.regression import Fit
 from brigand.common.live.context.learning.sums import Sums
 from brigand.common.stats.evidence import Array
 
-# Under a reward window, time is counted in periods of this share of it, and of at least a second.
+# Under a reward window, time is counted in periods of about this share of it.
 PERIODS_PER_WINDOW = 16
 
 
@@ -108,7 +108,8 @@ class Detector:
         return np.asarray(scores)
 
     def change(self, scores: Array, fit: Fit) -> Change | None:
-        sizes = np.abs(scores)
+        # Rewards can come without their decisions.
+        sizes = np.abs(scores) * (self.errors[0] >= 1)
         if sizes.max() < Detection.THRESHOLD:
             return None
         # The shortest memory that shows it is the least diluted by what came before.

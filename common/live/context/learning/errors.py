@@ -40,6 +40,9 @@ class Stretch(NamedTuple):
     predicted: Array
     levels: Array
 
+    def only(self, rows: Array) -> "Stretch":
+        return Stretch(*(column[rows] for column in self))
+
     def errors(self, predicted: Array) -> tuple[Array, Array]:
         """Each row's Σ error and Σ error²."""
         errors = self.totals - self.counts * predicted
@@ -95,7 +98,8 @@ class Record:
     def add(self, stretch: Stretch, fit: Fit) -> Array:
         """Returns the weights by which all arms have moved together."""
         counts, levels, (errors, squares) = stretch.counts, stretch.levels, stretch.errors(stretch.predicted)
-        count = max(counts.sum(), 1)
+        if (count := counts.sum()) < 1:
+            return np.zeros(len(fit.usual))
         noise = max(squares.sum() / count, fit.noise.min())
         self.noise_trend = Assessment.MEMORY * self.noise_trend + [
             levels @ (squares / noise - counts),
@@ -109,7 +113,9 @@ class Record:
         moves = terms @ errors / spreads
         # Over the noise, and by the errors' own squares where those say less (White, 1980).
         precisions = spreads / np.maximum(terms**2 @ squares / noise / spreads, 1)
-        self.wander = Assessment.MEMORY * self.wander + [moves**2 * precisions / noise - Assessment.CHANCE, precisions]
+        # A move counts for at most the noise, lest a backlog of rewards widen every interval for long.
+        beyond_chance = np.minimum(moves**2 / noise, 1) * precisions - Assessment.CHANCE
+        self.wander = Assessment.MEMORY * self.wander + [beyond_chance, precisions]
         mean, slope = moves * (1 - 1 / (1 + self.wander_variances * precisions))
         slope = np.clip(slope, *np.multiply([-1, 1], Assessment.MOST_SCALING * np.sqrt(noise)))
         moved = slope * fit.level

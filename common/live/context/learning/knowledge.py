@@ -34,8 +34,6 @@ class Knowledge:
     basis_outcomes: float = 0.0
     # What a decision that gets no reward counts as in `sums`, negated if less is better. Scores are measured from it.
     silence: float = 0.0
-    # Whether the latest rows could show how the level had moved.
-    levelled: float = True
     # When rows were last taken in.
     updated: float = 0.0
 
@@ -65,5 +63,5 @@ class Knowledge:
         )
 
 
-_NUMBERS = "outcomes", "basis_outcomes", "silence", "levelled", "updated"
+_NUMBERS = "outcomes", "basis_outcomes", "silence", "updated"
 _PARTS: dict[str, Any] = {"basis": Basis, "sums": Sums, "spreads": Spreads, "detector": Detector, "record": Record}

@@ -11,6 +11,7 @@ from brigand.common.live.context.learning.knowledge import CHANGE, Knowledge
 from brigand.common.live.context.learning.regression import Fit, Spreads, fit
 from brigand.common.live.context.learning.sums import Sums
 from brigand.common.live.context.table import MOST_LABELS, ContextTable, merged
+from brigand.common.live.tally import TICK_S
 from brigand.common.stats.evidence import Array
 
 
@@ -26,15 +27,17 @@ class Learning:
     HALF_LIFE = 5_000_000
     # When the level moves, each arm may have missed this share of the move: one with little traffic could not show it.
     LEVEL_DOUBT = 0.2
-    # The level is followed only in a stretch where this share of the rewards are for its own decisions.
-    PROMPT = 0.8
     # The context has all the say for this many outcomes an arm, which is while any policy would explore.
     TRIAL = 100
 
 
 def period_of(time: Array, window: float) -> Array:
-    """Never 0 under a reward window, and always 0 without."""
-    return np.asarray(time // max(window / PERIODS_PER_WINDOW, 1) + 1 if window else time * 0).astype(np.int64)
+    """Never 0 under a reward window, and always 0 without.
+
+    A period is whole ticks, since a decision and its reward are dated alike only to the tick.
+    """
+    width = TICK_S * np.ceil(window / PERIODS_PER_WINDOW / TICK_S)
+    return np.asarray(time // width + 1 if window else time * 0).astype(np.int64)
 
 
 class ContextLearner:
@@ -213,17 +216,20 @@ class ContextLearner:
         noticed = np.array([(key, now, before, before + change.size)], CHANGE)
         known.changes = np.append(known.changes, noticed)[-Learning.CHANGES_KEPT :]
         if known.basis_outcomes < Learning.LAST_BASIS:
-            # A new basis would bring back what has just been forgotten.
-            known.sample = known.sample.where(known.sample.rows["arm"] != key)
+            # A new basis would bring back what has just been forgotten. The rows stay, as visitors of no arm.
+            rows = known.sample.rows.copy()
+            rows["arm"][rows["arm"] == key] = 0
+            known.sample = replace(known.sample, rows=rows)
 
     def _take_in(self, table: ContextTable, *, steady: bool) -> None:
         known, columns = self.known, self.known.basis.columns(table)
         if known.basis_outcomes:
             stretch = self._stretch(table, columns)
             known.record.weigh(stretch, self.fit, known.sums.variance, on_trial=self._on_trial)
-            moved = known.record.add(stretch, self.fit)
-            known.levelled = _is_prompt(table)
-            if steady and known.levelled and moved.any():
+            # The errors for an arm that is hardly known are only ignorance.
+            moved = known.record.add(stretch.only(known.sums.raw[stretch.arms, 0] >= Learning.TRIAL), self.fit)
+            # Under a window, decisions and their rewards may come in different stretches, and in either order.
+            if steady and not self._window and moved.any():
                 self._move_level(moved)
         count, labels = float(table.rows["count"].sum()), known.sample.labels | table.labels
         known.outcomes += count
@@ -281,13 +287,6 @@ class ContextLearner:
             rows["squares"] = np.maximum(rows["squares"] + by * (2 * totals + (by + 2 * known.silence) * counts), 0)
             rows["total"] += by * counts
             known.sample = replace(known.sample, rows=rows)
-
-
-def _is_prompt(table: ContextTable) -> bool:
-    """Whether most of its rewards are for its own decisions, so that it shows the level of its own time."""
-    rows = table.rows
-    first = rows["period"].min(where=rows["count"] > 0, initial=2**32 - 1)
-    return bool(rows["rewards"] @ (rows["period"] >= first) >= Learning.PROMPT * rows["rewards"].sum() > 0)
 
 
 def _some_of(table: ContextTable, rows: int) -> ContextTable:
