@@ -18,9 +18,11 @@ class Reporting:
     WORTH_ERRORS, LEAST_SHARE = 2.75, 0.02
     # None does unless the gain is this many. An arm that trails is soon left, so even a plain gain seldom reaches 3.
     GAIN_ERRORS = 1.75
-    # Variances allow for so many of the largest reward. They take this share of what is still to come as a standard
-    # error; and this share of the level's variance where it is not followed, or for a gain where it is.
-    PRIZES, LATE, UNLEVELLED, LEVELLED = 4.0, 0.5, 0.25, 0.1
+    # Variances allow for so many of the largest reward, and take this share of what is still to come as an error.
+    PRIZES, LATE = 4.0, 0.5
+    # The share of the level's variance that they allow for, where it is not followed and where it is. A gain needs more
+    # than an arm's mean, since it is of whichever arms chance has put ahead.
+    WANDER_OF_MEANS, WANDER_OF_GAINS = (0.25, 0.0), (3.0, 0.1)
     # Kinds of visitor are told apart by this many features, and a number by so many ranges of about equal traffic.
     KINDS, KIND_FEATURES, RANGES = 12, 2, 3
 
@@ -100,7 +102,9 @@ class Audience:
         usual = np.tile(self._noisy.mean(axis=0), (len(self._known.arms), 1))
         deviations = self.scores - self.scores.mean(axis=0)
         sampling = deviations.T @ deviations / len(deviations) / self._visits
-        return self.scores.mean(axis=0), self._covariance(usual, prize=self._doubts.prize) + sampling
+        return self.scores.mean(axis=0), self._covariance(
+            usual, Reporting.WANDER_OF_MEANS, prize=self._doubts.prize
+        ) + sampling
 
     def shares(self, policy: ContextPolicy) -> tuple[Array, float]:
         """Each arm's mean probability, and the mean score that the policy gets."""
@@ -126,17 +130,17 @@ class Audience:
             "adjusted": adjusted,
         }
 
-    def _covariance(self, columns: Array, least_wander: float = 0.0, *, prize: float) -> Array:
+    def _covariance(self, columns: Array, wander_shares: tuple[float, float], *, prize: float) -> Array:
         """As `Fit.covariance`, but allowing for rare large rewards, late ones, and a level that wanders."""
         fit = self._fit
         covariance = fit.covariance(columns)
         variances = covariance.diagonal()
-        # One reward moves a mean by prize / n, and n is noise / variance. The noise accounts for a few deviations.
-        beyond = np.maximum(prize - 4 * np.sqrt(fit.noise), 0)
+        # One reward moves a mean by prize / n, and n is noise / variance. Context and noise account for the rest.
+        beyond = np.maximum(prize - np.ptp(self.scores) - 4 * np.sqrt(fit.noise), 0)
         prizes = np.minimum(Reporting.PRIZES * beyond * variances / fit.noise, beyond / 2)
         late = self._doubts.to_come * np.vecdot(columns, fit.weights) * Reporting.LATE
         wander = fit.noise * (self._known.record.wander_variances @ np.square([columns[:, 0], columns @ fit.level]))
-        wander *= least_wander if self._doubts.levelled else Reporting.UNLEVELLED
+        wander *= wander_shares[self._doubts.levelled]
         return np.asarray(covariance + np.diag(prizes**2 + late**2 + wander))
 
     def _best(self, scores: Array) -> Array:
@@ -150,7 +154,7 @@ class Audience:
         gains = self.scores[visitors, self._leaders] - self.scores[visitors, rivals]
         # Bounded rewards hide no prize, and an arm that always fails is tried too seldom to rule one out.
         covariance = self._covariance(
-            contrast, Reporting.LEVELLED, prize=self._doubts.prize * (not self._doubts.bounded)
+            contrast, Reporting.WANDER_OF_GAINS, prize=self._doubts.prize * (not self._doubts.bounded)
         )
         return float(gains.mean()), float(np.sqrt(covariance.sum() + gains.var() / self._visits))
 

@@ -134,5 +134,7 @@ class Summary:
                 lifts[self._arms[arm]] = lift(self._scores[arm], covariance[arm, arm], covariance[arm, number])
         return {
             "lift": lifts,
-            "overall_lift": lift(traffic_score, traffic @ covariance @ traffic, traffic @ covariance[number]),
+            "overall_lift": lift(
+                traffic_score, float(traffic @ covariance @ traffic), float(traffic @ covariance[number])
+            ),
         }
