@@ -32,7 +32,8 @@ class Hazard:
     # The changes expected beforehand for each unit of exposure: a decision for the first three kinds, an
     # e-fold of the time since the last change for BACK, a move of the level by the arms' spread for LEFT_BEHIND, and a
     # change of the leader for RESHUFFLED. Those that are SHARED are divided among the arms; the rest are each arm's.
-    PRIOR = np.array([7e-7, 2e-7, 3e-7, 0.3, 0.15, 0.02])
+    # With LEFT_BEHIND at 0.15, arms on random walks cost 40% more, and steady ones about 5% less.
+    PRIOR = np.array([7e-7, 2e-7, 3e-7, 0.3, 0.5, 0.02])
     SHARED = np.array([1, 1, 1, 0, 0, 0])
     # The prior is worth this many changes, so the rates fall as quiet time goes by, and rise where arms do change.
     PRIOR_CHANGES = 1.0
