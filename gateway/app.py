@@ -48,7 +48,7 @@ class TooLargeError(InputError):
     """The body is past the limit."""
 
 
-class BulkError(TooLargeError):
+class BulkUnsupportedError(TooLargeError):
     """OpenFeature's call for all flags at once."""
 
 
@@ -129,7 +129,7 @@ class Gateway:
         return {"key": name, "value": decision.arm, "variant": decision.arm, "reason": "SPLIT", "metadata": metadata}
 
     async def _evaluate_all(self, _: str, __: bytes) -> dict[str, Any]:
-        raise BulkError(
+        raise BulkUnsupportedError(
             "flags are evaluated one at a time, since each evaluation counts as a decision; use a server-side provider"
         )
 

@@ -58,7 +58,7 @@ class Receipt(BaseModel):
     reason: Literal["duplicate", "expired"] | None = Field(description="Why the reward changed nothing.")
 
 
-class Problem(BaseModel):
+class ErrorBody(BaseModel):
     error: str = Field(description="The cause and the fix, in one line.")
 
 

@@ -22,8 +22,14 @@ _FAULTS = {
 _EVALUATION_FAULTS = {status: _FAULTS[status] for status in (400, 401, 403, 404)} | {500: _FAULTS[503]}
 # For each path: its operation's name and summary, and the models of its request, answer and faults.
 _CALLS: dict[str, tuple[str, str, type[BaseModel], type[BaseModel], type[BaseModel]]] = {
-    CHOOSE: ("choose", "Choose an arm.", messages.ChooseRequest, messages.Decision, messages.Problem),
-    REWARD: ("reward", "Report how a decision turned out.", messages.RewardRequest, messages.Receipt, messages.Problem),
+    CHOOSE: ("choose", "Choose an arm.", messages.ChooseRequest, messages.Decision, messages.ErrorBody),
+    REWARD: (
+        "reward",
+        "Report how a decision turned out.",
+        messages.RewardRequest,
+        messages.Receipt,
+        messages.ErrorBody,
+    ),
     EVALUATE: (
         "evaluate",
         "Choose an arm, by OpenFeature's remote evaluation protocol.",

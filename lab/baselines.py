@@ -7,7 +7,7 @@ import numpy as np
 from brigand.agent.sources.base import SimulatedSource
 from brigand.common.stats.evidence import Array, Evidence
 from brigand.common.stats.posteriors import Posterior
-from brigand.common.stats.priors import Priors
+from brigand.common.stats.priors import ExperimentPrior
 from brigand.common.stats.quadrature import chances_of_best
 from brigand.common.stats.random_streams import POLICY, random_stream
 from brigand.common.stats.reward_models import reward_model
@@ -21,7 +21,11 @@ class Sampler:
     """Its prior is the definition's, if that has one, and else flat."""
 
     def __init__(self, definition: Definition) -> None:
-        self._definition, self._model, self._priors = definition, reward_model(definition.settings), Priors(definition)
+        self._definition, self._model, self._priors = (
+            definition,
+            reward_model(definition.settings),
+            ExperimentPrior(definition),
+        )
 
     def posterior(self, evidence: Evidence) -> Posterior:
         priors = self._priors.given(evidence) if self._priors.from_family else None

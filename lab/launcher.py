@@ -24,8 +24,8 @@ from brigand.common.spec.tables.cases import read_cases
 from brigand.common.spec.tables.from_spec import tables_of
 from brigand.common.spec.tables.sources import is_table
 from brigand.lab import aggregation, sweep
+from brigand.lab.backends import site_for
 from brigand.lab.home import home
-from brigand.lab.sites import site_for
 from brigand.lab.worker_pool import WorkerPool
 from brigand.proto.experiment_pb2 import Definition
 
@@ -146,12 +146,12 @@ class _Launcher(ExitStack):
         """None unless this machine is to keep real calls."""
         if not (spec.reward_fn or (self._out and (spec.server or first.cases.names))):
             return None
-        from brigand.lab import kept_calls
+        from brigand.lab import saved_runs
 
         if not spec.server and spec.reward_fn:
-            return self.enter_context(kept_calls.store_for(spec, first, self._out))
-        if not spec.resume and (spec.server or (self._out and kept_calls.kept_in(self._out))):
-            kept_calls.refuse_to_replace(self._out)
+            return self.enter_context(saved_runs.store_for(spec, first, self._out))
+        if not spec.resume and (spec.server or (self._out and saved_runs.kept_in(self._out))):
+            saved_runs.refuse_to_replace(self._out)
         return None
 
     def _serve(self, host: str, store: Path | None, *, stores_family: bool) -> None:

@@ -15,10 +15,10 @@ from brigand.common.spec.options import SpecFile
 from brigand.common.spec.tables.from_spec import tables_of
 from brigand.common.stats.evidence import Evidence
 from brigand.lab import aggregation, sweep
+from brigand.lab.backends import site_for
 from brigand.lab.meta_ts import drawn_tasks, lockstep
 from brigand.lab.replay import search_outcome
 from brigand.lab.simulator import outcome_of
-from brigand.lab.sites import site_for
 from brigand.proto.experiment_pb2 import Definition
 from brigand.server.families.deliveries import delivery, request_for
 from brigand.server.families.service import FamilyService
@@ -43,7 +43,10 @@ def simulate(spec: SpecFile = None, *, progress: Progress | None = None, **optio
     tables = [drawn_tasks.template_table(specs[0])] if specs[0].tasks else tables_of(specs[0])
     if specs[0].reward_fn or tables[0].means is None:
         raise InputError("simulate needs true means: an arms table with mean, or successes and trials; else use `run`")
-    studies = [Study(sweep.definitions(each, tables), each.named_method or "ada-ts", each.tasks or 0) for each in specs]
+    studies = [
+        SimulationConfig(sweep.definitions(each, tables), each.named_method or "ada-ts", each.tasks or 0)
+        for each in specs
+    ]
     runs = specs[0].runs or min(study.default_runs for study in studies)
     jobs = [(study, block) for study in studies for block in study.blocks(runs)]
     results: list[Result] = []
@@ -51,7 +54,7 @@ def simulate(spec: SpecFile = None, *, progress: Progress | None = None, **optio
     # No other process could load a class that was defined in the caller's script or notebook.
     is_local = any(str(name).startswith("__main__:") for each in specs for name in (each.algorithm, each.rule))
     with site_for(specs[0]) as site:
-        for block in (starmap if is_local else site.map)(Study.play, jobs):
+        for block in (starmap if is_local else site.map)(SimulationConfig.play, jobs):
             finished += block
             if len(finished) == runs:
                 results.append(Result(aggregation.over_runs(finished), **specs[len(results)].facts()))
@@ -62,7 +65,7 @@ def simulate(spec: SpecFile = None, *, progress: Progress | None = None, **optio
 
 
 @dataclass(frozen=True)
-class Study:
+class SimulationConfig:
     """One combination of options."""
 
     # The tasks; or, if some are `drawn`, the one template that they follow.

@@ -15,7 +15,7 @@ from brigand.lab.baselines import Sampler
 from brigand.proto.experiment_pb2 import Definition
 from brigand.proto.rounds_pb2 import JoinRequest
 from brigand.server.coordinators.rounds import RoundsCoordinator
-from brigand.server.coordinators.rounds_facts import traffic
+from brigand.server.coordinators.rounds_summary import traffic
 
 
 def play(definition: Definition, source: Callable[[Definition, int], Source] = SimulatedSource) -> RoundsCoordinator:

@@ -34,7 +34,7 @@ from brigand.server.rpc.rounds_service import RoundsService
 from brigand.server.storage.committer import GroupCommitter
 from brigand.server.storage.experiments import ExperimentCache
 from brigand.server.storage.store import Store
-from brigand.server.web.call_metrics import Calls, metered
+from brigand.server.web.call_metrics import MethodStats, metered
 from brigand.server.web.listener import HttpListener
 
 log = logging.getLogger(__name__)
@@ -203,7 +203,7 @@ async def _serve_pages(
     identity: Identity,
     control: ControlService,
     committer: GroupCommitter,
-    calls: Mapping[str, Calls],
+    calls: Mapping[str, MethodStats],
 ) -> None:
     # The web libraries are slow to load, and most runs are never looked at.
     await listener.first_connection()

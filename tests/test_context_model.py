@@ -11,10 +11,10 @@ from scipy.special import expit
 from brigand import InputError
 from brigand.common.live.context.encoding import Encoder, pack
 from brigand.common.live.context.learning import regression
-from brigand.common.live.context.learning.policy import ContextPolicy, Sampling
+from brigand.common.live.context.learning.policy import ContextPolicy, PolicyConstants
 from brigand.common.live.context.learning.sums import Sums
 from brigand.common.live.context.live_model import ContextualModel
-from brigand.common.live.context.table import MOST_BYTES, NO_ROWS, ContextTable
+from brigand.common.live.context.table import MOST_BYTES, NO_ROWS, RewardsByContext
 from brigand.common.live.model import LiveModel
 from brigand.common.live.observations import Decisions, Observations, Rewards
 from brigand.common.live.tally import Tally
@@ -58,7 +58,9 @@ def trained(count=5000):
 def test_the_fit_is_the_posterior_of_the_whole_model():
     rng, arms, width = np.random.default_rng(0), 3, 4
     groups, noise = np.array([0, 4, 4, 6]), np.array([0.5, 1.0, 2.0])
-    spreads = regression.Spreads(np.array([0, 4, 6]), np.array([1.0, 0.3, 0.2]), np.array([0.4, 0.1, 0.6]), noise)
+    spreads = regression.VarianceComponents(
+        np.array([0, 4, 6]), np.array([1.0, 0.3, 0.2]), np.array([0.4, 0.1, 0.6]), noise
+    )
     x, chosen, y = np.c_[np.ones(30), rng.normal(size=(30, 3))], np.arange(30) % arms, rng.normal(7, 3, 30)
     sums = Sums.empty(arms, width)
     for arm in range(arms):
@@ -81,11 +83,11 @@ def test_the_quick_policy_follows_its_formula():
     policy, fit, middling = ContextPolicy(learner.known.basis, learner.fit, learner.noisiness()), learner.fit, 0
     for context in [*mixed(rng, 30), {}, {"x": 1e50, "kind": "new", "z": 1}]:
         entries = Encoder().entries(context)
-        [x] = learner.known.basis.columns(ContextTable([pack(entries)], NO_ROWS.rows, {}))
+        [x] = learner.known.basis.columns(RewardsByContext([pack(entries)], NO_ROWS.rows, {}))
         noisier = x @ learner.noisiness()
-        widths = np.linalg.norm(fit.roots[1:] @ x, axis=1) * (noisier**0.5 if noisier > Sampling.NOISIER else 1)
-        centres = fit.weights[1:] @ x + Sampling.optimism(fit) * widths
-        chance = expit((centres[0] - centres[1]) / np.hypot(*widths) * Sampling.sharpness(fit))
+        widths = np.linalg.norm(fit.roots[1:] @ x, axis=1) * (noisier**0.5 if noisier > PolicyConstants.NOISIER else 1)
+        centres = fit.weights[1:] @ x + PolicyConstants.optimism(fit) * widths
+        chance = expit((centres[0] - centres[1]) / np.hypot(*widths) * PolicyConstants.sharpness(fit))
         odds = policy.odds(entries, [1, 2])
         assert odds[0] / sum(odds) == pytest.approx(chance, abs=1e-4)
         middling += 0.05 < chance < 0.95

@@ -9,7 +9,7 @@ from test_sync import Script
 
 from brigand import Agent, InputError
 from brigand.agent.live.local_state import LocalState
-from brigand.agent.live.sync.link import Link
+from brigand.agent.live.sync.link import SyncScheduler
 from brigand.proto.live_pb2 import RegisterRequest, View
 
 # Nothing connects to it.
@@ -27,7 +27,7 @@ def test_a_delta_that_the_server_refuses_does_not_hold_up_the_next(server):
 
 def test_a_flush_does_not_settle_for_the_update_that_is_under_way(server):
     script = Script(server)
-    link = Link(URL, script.core, RegisterRequest(), LocalState("state", "x", URL))
+    link = SyncScheduler(URL, script.core, RegisterRequest(), LocalState("state", "x", URL))
     link.sync = script.sync
     answers = [*map(script.call, link.updates())]
     script.play(3)
@@ -82,7 +82,7 @@ def test_what_cannot_be_saved_can_still_be_sent():
     Path("file").touch()
     agent = Agent("x", ["a", "b"])
     agent._core.has_server = agent._core.shares = True
-    link = Link(URL, agent._core, RegisterRequest(), LocalState("file/state", "x", URL))
+    link = SyncScheduler(URL, agent._core, RegisterRequest(), LocalState("file/state", "x", URL))
     for _ in range(3):
         agent.reward(agent.choose(), 1)
     assert "nor could they be saved" in link.save_outbox()

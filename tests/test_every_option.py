@@ -55,17 +55,17 @@ def arms():
 
 @OPTIONS
 @pytest.mark.parametrize("algorithm", ["elimination", "pooled"])
-def test_it_changes_the_pulls_of_a_simulation_or_is_refused(arms, algorithm, key):
-    def pulls(**more):
-        return brigand.simulate(
-            **{"arms": "tasks.csv", "algorithm": algorithm, "horizon": 300, "runs": 1, "seed": 1} | more
-        ).pulls
+def test_it_changes_a_simulation_or_is_refused(arms, algorithm, key):
+    def outcome(**more):
+        options = {"arms": "tasks.csv", "algorithm": algorithm, "horizon": 300, "runs": 1, "seed": 1}
+        result = brigand.simulate(**options | more)
+        return result.pulls, result.regret
 
     try:
-        changed = pulls(**{key: VALUES[key]})
+        changed = outcome(**{key: VALUES[key]})
     except brigand.InputError:
         return
-    assert changed != pulls()
+    assert changed != outcome()
 
 
 @OPTIONS

@@ -6,10 +6,10 @@ from fleets import definition
 from traffic.replay import Replay
 
 from brigand.common.algorithms import pooled
-from brigand.common.algorithms.elimination.schedule import Schedule
+from brigand.common.algorithms.elimination.schedule import PullSchedule
 from brigand.common.algorithms.search.stopping import log_likelihood_ratios
+from brigand.common.live.inference.baseline import SharedBaseline
 from brigand.common.live.inference.delays import Delays, delay_edges
-from brigand.common.live.inference.level import Level
 from brigand.common.live.inference.scales import scale_for
 from brigand.common.live.observations import Decisions, Observations, Rewards
 from brigand.common.stats.evidence import Evidence
@@ -51,7 +51,7 @@ def test_a_search_allows_for_the_error_of_both_gaussian_means():
 
 def test_a_prior_helps_to_eliminate_an_arm_but_cannot_do_so_alone():
     own, prior = np.array([1.0, 4, 4, 6]), np.array([9.0, 2, 0, 0])
-    assert Schedule.beaten(own, prior, np.full(4, 5.0)).tolist() == [False, True, False, True]
+    assert PullSchedule.beaten(own, prior, np.full(4, 5.0)).tolist() == [False, True, False, True]
 
 
 def test_pooled_explores_for_the_pulls_that_the_whole_fleet_has_left(monkeypatch):
@@ -76,7 +76,7 @@ def test_merging_stretches_of_time_keeps_the_variance():
 
 def test_the_shared_level_moves_as_a_kalman_filter_does():
     """A prior N(0, 1), and four rewards of variance 1 that are 1 above a known mean, give N(4/5, 1/5)."""
-    level, one = Level(), np.ones(1)
+    level, one = SharedBaseline(), np.ones(1)
     level.filters[2] = 1
     scale = scale_for(Gaussian(minimize=False), window=0, low=0, high=1)
     move, variance, _ = level.proposals(scale, 0 * one, 1e12 * one, 4 * one, 4 * one, one, 1)

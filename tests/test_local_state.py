@@ -143,7 +143,9 @@ def test_twelve_agents_wait_for_the_server_only_once(server, monkeypatch, frozen
     # Time passes only by waiting, and no wait is real.
     waited = []
     monkeypatch.setattr(closing, "time", type("Clock", (), {"monotonic": lambda: sum(waited)}))
-    monkeypatch.setattr(closing.Link, "wait", lambda _, done, timeout: done() or waited.append(max(timeout, 0)))
+    monkeypatch.setattr(
+        closing.SyncScheduler, "wait", lambda _, done, timeout: done() or waited.append(max(timeout, 0))
+    )
     for agent in agents:
         play(agent, 2)
         agent.close()

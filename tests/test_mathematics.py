@@ -10,7 +10,7 @@ from brigand.common.algorithms.batch_allocation import batch_allocation
 from brigand.common.algorithms.thompson import thompson_allocation
 from brigand.common.stats.empirical_bayes import fitted_priors
 from brigand.common.stats.evidence import Evidence
-from brigand.common.stats.packing import Unsent, unpack_counts
+from brigand.common.stats.packing import EvidenceBuffer, unpack_counts
 from brigand.common.stats.posteriors import Beta, Student
 from brigand.common.stats.profiles import mean_readings
 from brigand.common.stats.quadrature import chance_within, chances_of_best, expected_losses
@@ -145,7 +145,7 @@ def test_tiny_gaussian_rewards_leave_every_figure_finite(unit, pulls):
 @given(st.lists(st.integers(0, 3) | st.lists(st.tuples(st.integers(0, 3), st.floats(-5, 5)), min_size=1), max_size=40))
 def test_unsent_evidence_is_handed_in_once_whether_by_arm_or_whole(steps):
     """A number hands in that arm, and a list is a batch of single rewards."""
-    unsent, owed = Unsent(), Evidence.empty(4)
+    unsent, owed = EvidenceBuffer(), Evidence.empty(4)
     for step in [*steps, 2, None]:
         if isinstance(step, list):
             arms, rewards = map(np.array, zip(*step, strict=True))

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import brigand
 from brigand.agent.sources.base import SimulatedSource
 from brigand.common.algorithms.elimination.rules import Rule
-from brigand.common.algorithms.elimination.schedule import Schedule
+from brigand.common.algorithms.elimination.schedule import PullSchedule
 from brigand.common.rpc import methods
 from brigand.common.stats.evidence import Evidence
 from brigand.lab.simulation import play_in_family
@@ -107,7 +107,7 @@ def test_gaussian_rewards_too_small_to_square_are_played_to_the_end(algorithm, f
 
 
 def test_an_arm_that_comes_back_late_catches_up_before_it_may_lead():
-    schedule, pulls = Schedule(agents=32, arms=80, horizon=10**6), np.array([300.0, 100_000])
+    schedule, pulls = PullSchedule(agents=32, arms=80, horizon=10**6), np.array([300.0, 100_000])
     assert schedule.may_lead(42, pulls).tolist() == [False, True]
     # The level is near 200,000, and the geometric mean of that and 300 near 8,000.
     assert schedule.quota(42, pulls, np.zeros(2), np.zeros(2), np.full(2, 7))[0] == pytest.approx(8000, rel=0.15)

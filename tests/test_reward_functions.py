@@ -21,7 +21,7 @@ from conftest import cli, cli_json, eventually
 
 import brigand
 from brigand.agent.sources.reward_function import index_of
-from brigand.agent.sources.slots import Call, Slots
+from brigand.agent.sources.slots import Call, CallExecutor
 from brigand.common.rpc.search_methods import stored_calls
 from brigand.common.stats.reward_models import Bounded
 
@@ -165,7 +165,7 @@ def test_concurrency_keeps_that_many_calls_going_and_no_more(play, is_async):
 
 def test_slots_start_no_more_calls_than_the_concurrency_however_many_are_leased():
     release, started = threading.Event(), []
-    slots = Slots(lambda call: started.append(call) or release.wait(), Bounded(0, 1, False), 3, timeout=60)
+    slots = CallExecutor(lambda call: started.append(call) or release.wait(), Bounded(0, 1, False), 3, timeout=60)
     with slots.lock:
         slots.queued.extend(Call(serial, 0, -1, 0) for serial in range(10))
         slots.stored()

@@ -19,8 +19,8 @@ from leased_fleet import definition_of
 from test_transports import nginx  # noqa: F401
 
 import brigand
-from brigand.common.algorithms.search.paired import PairedFit, Results
-from brigand.common.algorithms.search.planner import Planner, Standing
+from brigand.common.algorithms.search.paired import CaseRewards, PairedFit
+from brigand.common.algorithms.search.planner import ArmBudgets, Planner
 from brigand.common.algorithms.search.stopping import log_likelihood_ratios
 from brigand.common.stats.evidence import Evidence
 from brigand.common.stats.reward_models import Bounded, Gaussian
@@ -44,7 +44,7 @@ def passes(arms, cases, seed=0, spread=0.5):
 
 def fit_of(model, rewards, depths):
     arm, case = np.nonzero(np.arange(rewards.shape[1]) < np.array(depths)[:, None])
-    return PairedFit(model, Results(arm, case, rewards[arm, case]), *rewards.shape)
+    return PairedFit(model, CaseRewards(arm, case, rewards[arm, case]), *rewards.shape)
 
 
 @pytest.mark.parametrize(("scale", "offset"), [(1, 0), (1e-6, 1e3)])
@@ -111,7 +111,7 @@ def test_a_steady_lead_is_not_trusted_until_rare_disasters_would_have_shown(met,
     rewards = np.r_[np.full(60, 0.2), 0.86, 0.9][:, None] + np.random.default_rng(0).normal(0, 0.005, (62, 1000))
     planner, given = Planner(definition_of(62, cases=list(range(1000)))), np.full(62, met)
     fit = fit_of(planner.model, rewards, given)
-    assert planner.plan(fit.evidence, Standing(np.ones(62, bool), given, 1000 - given), 100, fit).sure == sure
+    assert planner.plan(fit.evidence, ArmBudgets(np.ones(62, bool), given, 1000 - given), 100, fit).sure == sure
 
 
 def test_a_rare_prize_on_few_cases_is_seldom_missed():

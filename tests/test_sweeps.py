@@ -74,12 +74,12 @@ def test_a_rule_takes_the_place_of_elimination_alone():
 
 def test_a_class_in_a_script_stands_in_a_list_however_long_the_sweep_takes():
     Path("study.py").write_text(
-        """import brigand, brigand.lab.sites
+        """import brigand, brigand.lab.backends
 class First(brigand.Algorithm):
     def agent_step(self, agent, message): agent.pull([0])
     def coordinator_step(self, fleet, reports): fleet.finish(0)
 if __name__ == "__main__":
-    brigand.lab.sites.WORTH_SHARING_S = 0
+    brigand.lab.backends.WORTH_SHARING_S = 0
     results = brigand.simulate(arms={"a": 0.25, "b": 0.5}, algorithm=[First, "paper"], horizon=10, runs=3)
     brigand.write_report(results, "out")
 """

@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 
 from brigand import Agent
 from brigand.agent.live.sync.outbox import Outbox
-from brigand.agent.live.sync.state import SyncState
+from brigand.agent.live.sync.state import SyncStateMachine
 from brigand.common.live.observations import Observations, Rewards
-from brigand.common.live.patches import ViewHistory, patched, revision_of
 from brigand.common.live.tokens import FORMAT, REWARD_FIELDS, TokenKey, experiment_of
+from brigand.common.live.view_diffs import ViewHistory, patched, revision_of
 from brigand.common.rpc.live_methods import SYNC
 from brigand.common.spec.definition import define
 from brigand.common.spec.options import Spec
@@ -34,7 +34,7 @@ class Script:
         self.core = self.agent._core
         self.core.has_server = self.core.shares = True
         seed = Definition(name="x", arms=arms, settings=self.core.model.definition.settings)
-        self.sync = SyncState(self.core, RegisterRequest(seed=seed, create=True))
+        self.sync = SyncStateMachine(self.core, RegisterRequest(seed=seed, create=True))
         self.exchange()
 
     def call(self, update):

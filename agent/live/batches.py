@@ -22,7 +22,7 @@ PresampledDecision = tuple[Any, float, bytes]
 NONE_LEFT: Iterator[PresampledDecision] = iter(())
 
 
-class SingleDraws:
+class UnbatchedSampler:
     """Draws from a policy one at a time, which is cheaper than a batch until the policy has been used often."""
 
     __slots__ = ("_cumulative", "policy", "taken")
@@ -92,7 +92,7 @@ class DecisionPool:
         self.rewards: list[Any] = []
         self.batches: dict[Hashable, DecisionBatch] = {}
         self.closed: list[DecisionBatch] = []
-        self.singles: dict[Hashable, SingleDraws] = {}
+        self.singles: dict[Hashable, UnbatchedSampler] = {}
         # The draws that were made singly.
         self.drawn: list[bytes] = []
 

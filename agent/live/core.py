@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from brigand.agent.live.arms import OwnArms
+from brigand.agent.live.arms import LocalArms
 from brigand.agent.live.batches import PresampledDecision
-from brigand.agent.live.decision import Decision, Issuer
+from brigand.agent.live.decision import Decision, TokenIssuer
 from brigand.agent.live.sampler import MAX_POLICIES, MAX_UNCOLLECTED, Among, Sampler
 from brigand.common.errors import ConflictError, UnavailableError
 from brigand.common.live.context.live_model import ContextualModel
@@ -28,7 +28,7 @@ MAX_TOKEN_REWARDS, MAX_UNVERIFIED_CHARS = 100_000, 2**24
 
 class AgentCore:
     def __init__(
-        self, terms: Terms, arms: OwnArms, rng: np.random.Generator, records: Mapping[str, bytes] = {}
+        self, terms: Terms, arms: LocalArms, rng: np.random.Generator, records: Mapping[str, bytes] = {}
     ) -> None:
         definition = terms.definition
         self.name, self.arms, self.lock = definition.name, arms, threading.RLock()
@@ -62,7 +62,7 @@ class AgentCore:
 
     def renew_issuer(self) -> None:
         """From now on, the decisions that are open can be rewarded only by their tokens."""
-        self.issuer = Issuer(self.name, self.model.definition.uid, self.key_ring, self.lock)
+        self.issuer = TokenIssuer(self.name, self.model.definition.uid, self.key_ring, self.lock)
         self.issuer.numbered = self.logs
 
     def adopt(self, terms: Terms) -> None:

@@ -12,7 +12,7 @@ from brigand.common.live.tokens import FORMAT, HEADER, KeyRing
 _pack_header = struct.Struct(HEADER.format.replace("Qd", "8sd")).pack
 
 
-class Issuer:
+class TokenIssuer:
     """Names one process's decisions for one experiment, from one fork to the next."""
 
     def __init__(self, experiment: str, uid: int, key_ring: KeyRing, lock: threading.RLock) -> None:
@@ -43,7 +43,7 @@ class Decision:
     # As batches.DRAW.
     _draw: bytes
     # None in a copy, which has only its token.
-    _issuer: Issuer | None
+    _issuer: TokenIssuer | None
     # Deleted once the decision is rewarded, or has a token. From then on a reward goes by the token.
     _unrewarded: object
     _serial: int

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from brigand.agent.live.arms import OwnArms
-from brigand.agent.live.batches import DecisionBatch, DecisionPool, PresampledDecision, SingleDraws
+from brigand.agent.live.arms import LocalArms
+from brigand.agent.live.batches import DecisionBatch, DecisionPool, PresampledDecision, UnbatchedSampler
 from brigand.common.live.model import LiveModel
 from brigand.common.live.observations import Observations, Policy
 
@@ -29,7 +29,7 @@ class Sampler(DecisionPool):
     Each `collect` is a function that passes what `observations` gives to the model.
     """
 
-    def __init__(self, model: LiveModel, arms: OwnArms, rng: np.random.Generator) -> None:
+    def __init__(self, model: LiveModel, arms: LocalArms, rng: np.random.Generator) -> None:
         super().__init__()
         self._model, self._arms = model, arms
         self._rng, self._uniform = rng, random.Random(rng.bytes(32)).random
@@ -69,8 +69,8 @@ class Sampler(DecisionPool):
             drawn = next(batch.decisions)  # Before other threads can take them all.
             self.open(key, batch)
             return drawn
-        if not isinstance(known, SingleDraws):
-            known = SingleDraws(policy)
+        if not isinstance(known, UnbatchedSampler):
+            known = UnbatchedSampler(policy)
             if context is None or self._has_met(key):
                 if len(self.singles) >= MAX_POLICIES:
                     self.singles.clear()

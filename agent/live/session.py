@@ -22,7 +22,7 @@ from brigand.agent.live.local_state import LocalState
 from brigand.agent.live.process import ProcessHooks, after_uwsgi_fork, in_uwsgi_master
 from brigand.agent.live.saved_model import ModelFile
 from brigand.agent.live.sync.closing import CLOSING_S, deliver, leave
-from brigand.agent.live.sync.link import Link
+from brigand.agent.live.sync.link import SyncScheduler
 from brigand.agent.live.sync.thread import SyncThread
 from brigand.common.errors import BrigandError, FlushTimeoutError, InputError
 from brigand.common.live.terms import fleet_facts
@@ -57,7 +57,7 @@ class Session(ABC):
 
             self.log = decision_log.DecisionLog(log_target, core.name)
             core.logs = core.issuer.numbered = True
-        self.link: Link | None = None
+        self.link: SyncScheduler | None = None
         self.running = self.closed = self.saves = False
         with _registry:
             _sessions.add(self)
@@ -191,7 +191,7 @@ class ServerSession(Session):
         hooks.watch_end()
         if self.link is None:
             self._register.label = f"{socket.gethostname()}:{os.getpid()}"
-            self.link = Link(self._server, self.core, self._register, self._state)
+            self.link = SyncScheduler(self._server, self.core, self._register, self._state)
             self._heard_on = self.link.resume(self._heard_on)
         elif in_uwsgi_master() and not self._flush_later:
             # It is being used before the workers are forked, and the master has no exit to flush at.
@@ -212,7 +212,7 @@ class ServerSession(Session):
             self.link.save_outbox()
 
     @contextmanager
-    def _attached(self) -> Iterator[Link]:
+    def _attached(self) -> Iterator[SyncScheduler]:
         """Where no thread may be left running, one runs only meanwhile."""
         link = self.link
         assert link

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from brigand.agent.live.arms import OwnArms
+from brigand.agent.live.arms import LocalArms
 from brigand.agent.live.core import AgentCore
 from brigand.agent.live.local_state import LocalState
 from brigand.agent.live.saved_model import ModelFile
@@ -51,7 +51,7 @@ class Startup:
         if arms is not None:
             self._definition = define(name, spec, table)
         self._given: Settings = given_settings(spec)
-        self._arms, self._state, self._seed = OwnArms(values), state, spec.seed
+        self._arms, self._state, self._seed = LocalArms(values), state, spec.seed
 
     def with_server(self, server: ServerUrl, log: "LogTarget | None") -> ServerSession:
         definition = self._definition

@@ -11,7 +11,7 @@ from brigand.common.algorithms.payloads import decode, encode
 from brigand.common.algorithms.registry import blamed, make_algorithm
 from brigand.common.limits import MAX_HORIZON
 from brigand.common.stats.evidence import Array, Evidence
-from brigand.common.stats.packing import Unsent
+from brigand.common.stats.packing import EvidenceBuffer
 from brigand.common.stats.random_streams import POLICY, apportion, random_stream
 from brigand.proto.rounds_pb2 import Directive, Report, Welcome
 
@@ -29,7 +29,7 @@ class RoundsAgent:
         self.rank, self.round, self.clock = welcome.rank, welcome.round, welcome.clock
         self.rng = random_stream(welcome.definition.settings.seed, POLICY, welcome.rank)
         self.leader: int | None = None
-        self._unsent = Unsent()
+        self._unsent = EvidenceBuffer()
         self._to_hand_in: list[int | None] = []
 
     def open(self) -> Report:

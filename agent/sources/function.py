@@ -10,7 +10,7 @@ import numpy as np
 
 from brigand.agent.sources.base import Source
 from brigand.agent.sources.reward_function import Caller, describe
-from brigand.agent.sources.slots import Call, Slots
+from brigand.agent.sources.slots import Call, CallExecutor
 from brigand.common.algorithms.registry import make_algorithm
 from brigand.common.stats.evidence import Array, Evidence
 from brigand.common.stats.random_streams import REWARDS, random_stream
@@ -41,7 +41,7 @@ class FunctionSource(Source):
         self._model, self._rng = reward_model(settings), random_stream(settings.seed, REWARDS, welcome.rank)
         self._trials = settings.reward == "bounded" and make_algorithm(self._definition).trial_per_pull
         self._seat = LeaseRequest(experiment=self._definition.uid, member=welcome.member)
-        self._slots = Slots(self._start, self._model, concurrency, settings.pull_timeout)
+        self._slots = CallExecutor(self._start, self._model, concurrency, settings.pull_timeout)
         self._batch_done = threading.Condition(self._slots.lock)
         # The batch under way: by arm, in round-robin order, how many more calls it wants; serials; and rewards by arm.
         self._wanted: OrderedDict[int, int] = OrderedDict()

@@ -34,7 +34,7 @@ class Call:
         return math.inf if self.error else min(self.seconds / UNSTORED_S, 1)
 
 
-class Slots:
+class CallExecutor:
     """A call goes from `queued` to `running` to `ended`. Hold `news`, which is notified at each end, to touch them.
 
     Invariant: no call starts unless those running, and the load of those not yet stored, are below the concurrency.

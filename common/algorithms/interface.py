@@ -11,8 +11,8 @@ from numpy.typing import ArrayLike
 
 from brigand.common.algorithms.payloads import decode, encode
 from brigand.common.stats.evidence import Array, Evidence
-from brigand.common.stats.machine_effects import Comparison
-from brigand.common.stats.priors import Priors
+from brigand.common.stats.machine_effects import AdjustedEvidence
+from brigand.common.stats.priors import ExperimentPrior
 from brigand.common.stats.reward_models import reward_model
 from brigand.proto.experiment_pb2 import Definition
 from brigand.proto.rounds_pb2 import Report
@@ -60,7 +60,7 @@ class Fleet:
     clock: int  # That of the agent that has gone furthest.
     ranks: list[int]  # The agents that reported, and that await a message.
     totals: Evidence  # All that was handed in, by arm.
-    compare: Callable[[], Comparison]
+    compare: Callable[[], AdjustedEvidence]
     usable: Array  # False for arms that were set aside because their calls fail.
     slots: int  # How many pulls the agents make at once.
     spent: int  # The pulls ordered so far.
@@ -76,7 +76,7 @@ class Fleet:
     ending: str = ""
 
     @property
-    def comparison(self) -> Comparison:
+    def comparison(self) -> AdjustedEvidence:
         return self.compare()
 
     @property
@@ -114,7 +114,7 @@ class Algorithm(ABC):
     def __init__(self, definition: Definition) -> None:
         self.settings = definition.settings
         self.arms, self.agents, self.horizon = len(definition.arms), self.settings.agents, self.settings.horizon
-        self.model, self.priors = reward_model(self.settings), Priors(definition)
+        self.model, self.priors = reward_model(self.settings), ExperimentPrior(definition)
         # On the coordinator: what it must remember if the server restarts.
         self.state: dict[str, Any] = {}
 

@@ -26,9 +26,9 @@ def _pooled(definition: Definition) -> Algorithm:
     if not is_search(definition.settings):
         return Pooled(definition)
     # Imported here since it needs SciPy, which is slow to import and which other agents do without.
-    from brigand.common.algorithms.search import Search
+    from brigand.common.algorithms.search import SimulatedSearch
 
-    return Search(definition)
+    return SimulatedSearch(definition)
 
 
 _ALGORITHMS: dict[str, Callable[[Definition], Algorithm]] = {

@@ -23,7 +23,7 @@ PageKey = tuple[int, int]
 
 
 @dataclass(slots=True)
-class Page:
+class BitmapPage:
     bits: bytearray = field(default_factory=lambda: bytearray(PAGE_BITS // 8))
     latest_decision: float = 0.0
 
@@ -31,7 +31,7 @@ class Page:
 class RewardDeduplicator:
     def __init__(self, window: float, forgotten_until: float = 0.0) -> None:
         self.lifetime, self.forgotten_until = window or TOKEN_LIFETIME_S, forgotten_until
-        self.pages: dict[PageKey, Page] = {}
+        self.pages: dict[PageKey, BitmapPage] = {}
         self._swept_at = 0.0
 
     def refusal(self, issuer: int, serial: int, decided: float, rewarded: float, now: float) -> str:
@@ -42,7 +42,7 @@ class RewardDeduplicator:
         if 0 < decided <= self.forgotten_until:
             return "expired"
         key = issuer, serial // PAGE_BITS
-        page = self.pages.get(key) or self.pages.setdefault(key, Page())
+        page = self.pages.get(key) or self.pages.setdefault(key, BitmapPage())
         byte, bit = serial % PAGE_BITS >> 3, 1 << (serial & 7)
         if page.bits[byte] & bit:
             return "duplicate"
@@ -67,7 +67,7 @@ class RewardDeduplicator:
         for name, record in records.items():
             if name.startswith("claims/"):
                 (_, issuer, number), stored = name.split("/"), RewardedPage.FromString(record)
-                page = self.pages.setdefault((int(issuer), int(number)), Page())
+                page = self.pages.setdefault((int(issuer), int(number)), BitmapPage())
                 page.bits[:] = (int.from_bytes(page.bits) | int.from_bytes(stored.bits)).to_bytes(len(page.bits))
                 page.latest_decision = max(page.latest_decision, stored.latest_decision)
 
@@ -77,5 +77,5 @@ class RewardDeduplicator:
         return {name: _record(page) if page else b"" for name, page in pages.items()}
 
 
-def _record(page: Page) -> bytes:
+def _record(page: BitmapPage) -> bytes:
     return RewardedPage(bits=bytes(page.bits), latest_decision=page.latest_decision).SerializeToString()

@@ -8,20 +8,20 @@ import numpy as np
 
 from brigand.common.live import CLEAR_WINNER
 from brigand.common.live import records as formats
-from brigand.common.live.facts import Snapshot
 from brigand.common.live.history import History
 from brigand.common.live.inference.allocation import Allocation
 from brigand.common.live.inference.delays import silent_reward
 from brigand.common.live.inference.pacing import Pacing
 from brigand.common.live.inference.scales import Scale, scale_for
-from brigand.common.live.inference.tracker import Tracker
+from brigand.common.live.inference.tracker import ChangeTracker
 from brigand.common.live.observations import ArmSlots, Observations, Policy
+from brigand.common.live.report_snapshot import ReportSnapshot
 from brigand.common.live.tally import Tally
 from brigand.common.live.tallying import decode_tally, describe_offer, encode_tally, tally_of
 from brigand.common.results_builder import Estimates
 from brigand.common.stats.evidence import Array, Evidence
 from brigand.common.stats.packing import unpack_counts
-from brigand.common.stats.priors import Priors
+from brigand.common.stats.priors import ExperimentPrior
 from brigand.common.stats.reward_models import Bounded, reward_model
 from brigand.proto.experiment_pb2 import Definition
 
@@ -52,7 +52,7 @@ class LiveModel(ArmSlots):
         """Follow these arms and settings from now on."""
         self._place(definition.arms, retired)
         self.definition, self.reward_model, self.winner = definition, reward_model(definition.settings), winner
-        self._priors, self._window = Priors(definition), definition.settings.reward_window
+        self._priors, self._window = ExperimentPrior(definition), definition.settings.reward_window
         if self._uid != definition.uid:
             self._start()
         self._uid, self.news = definition.uid, math.inf
@@ -70,7 +70,7 @@ class LiveModel(ArmSlots):
         return scale_for(self.reward_model, self._window, self._history.low, self._history.high)
 
     def _restart(self, scale: Scale) -> None:
-        self._tracker = Tracker(scale, self._window)
+        self._tracker = ChangeTracker(scale, self._window)
         self._widen()
         if self.definition.history.arms:
             arms, history = unpack_counts(self.definition.history)
@@ -274,11 +274,11 @@ class LiveModel(ArmSlots):
         """Copies what the estimates are made from, and returns the slow rest, which is safe on any thread."""
         return self._snapshot(self._now).estimates
 
-    def _snapshot(self, now: float) -> Snapshot:
+    def _snapshot(self, now: float) -> ReportSnapshot:
         self._learn(now)
         tracker, policy, shares = self._tracker, LiveModel.policy(self, None), np.zeros(len(self.names))
         shares[policy.slots] = policy.probabilities
-        return Snapshot(
+        return ReportSnapshot(
             names=self.names,
             slots=self._slots,
             active=self._active,

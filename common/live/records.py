@@ -6,12 +6,12 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 
 from brigand.common.live.history import History
+from brigand.common.live.inference.baseline import SharedBaseline
 from brigand.common.live.inference.beliefs import MOST_COUPLED, ArmState, Beliefs
 from brigand.common.live.inference.changepoints import Hypotheses
 from brigand.common.live.inference.delays import Delays
-from brigand.common.live.inference.level import Level
 from brigand.common.live.inference.scales import Scale, scale_for
-from brigand.common.live.inference.tracker import Tracker
+from brigand.common.live.inference.tracker import ChangeTracker
 from brigand.common.live.tally import TICK_S, UNRESTRICTED, Tally, stretch_of
 from brigand.common.live.tallying import encode_tally
 from brigand.common.stats.evidence import Array, Evidence
@@ -63,7 +63,7 @@ def _beliefs_from(arrays: Sequence[Array], scale: Scale, slots: Array, size: int
     beliefs, detailed = Beliefs(scale), slots[arms.astype(np.int64)]
     beliefs.widen(size)
     beliefs.decisions, beliefs.changed_at, beliefs.unrestricted, beliefs.upsets, level = clock.tolist()
-    beliefs.level, kept = Level(level, filters), min(hypotheses.shape[2], beliefs.hypotheses.shape[2])
+    beliefs.level, kept = SharedBaseline(level, filters), min(hypotheses.shape[2], beliefs.hypotheses.shape[2])
     listed = slots[: len(brief)]
     beliefs.hypotheses[1:4, listed, 0], beliefs.state[:2, listed] = brief.T[:3], brief.T[3:]
     Hypotheses(*beliefs.hypotheses).seen_at[listed, 0], ArmState(*beliefs.state).upsets[:] = brief.T[4], beliefs.upsets
@@ -76,7 +76,7 @@ def _beliefs_from(arrays: Sequence[Array], scale: Scale, slots: Array, size: int
     return beliefs
 
 
-def pack_view(tracker: Tracker, history: History) -> bytes:
+def pack_view(tracker: ChangeTracker, history: History) -> bytes:
     masses = tracker.delays.masses if tracker.delays else np.zeros((0, 0))
     masses = masses if len(masses) <= VIEWED_ARMS else masses.mean(axis=0, keepdims=True)
     head = np.array([history.low, history.high, *history.sums])
@@ -85,11 +85,11 @@ def pack_view(tracker: Tracker, history: History) -> bytes:
 
 def unpack_view(
     view: bytes, model: RewardModel, window: float, slots: Array, size: int
-) -> tuple[Tracker, History, Array]:
+) -> tuple[ChangeTracker, History, Array]:
     """A tracker to go on from, an empty history, and the sums of the fleet's. The view's arm i goes in `slots[i]`."""
     head, masses, *arrays = unpack_arrays(view)
     low, high = head[:2].tolist()
-    tracker = Tracker(scale_for(model, window, low, high), window)
+    tracker = ChangeTracker(scale_for(model, window, low, high), window)
     tracker.beliefs = tracker.settled = _beliefs_from(arrays, tracker.settled.scale, slots, size)
     if window:
         by_slot = np.tile(masses.mean(axis=0), (size, 1))
@@ -98,13 +98,13 @@ def unpack_view(
     return tracker, History(Tally(Tally.EMPTY.table, low, high)), head[2:]
 
 
-def pack_snapshot(tracker: Tracker, history: Tally, keys: Array, now: float) -> bytes:
+def pack_snapshot(tracker: ChangeTracker, history: Tally, keys: Array, now: float) -> bytes:
     arrays = [np.array([FORMAT, now, history.low, history.high]), keys.view("<f8"), history.table, tracker.open.table]
     arrays += [tracker.settled_lift, tracker.settled.changes, *_beliefs_arrays(tracker.settled, whole=True)]
     return pack_arrays(arrays)
 
 
-def unpack_snapshot(snapshot: bytes, tracker: Tracker, slot_of_key: dict[int, int]) -> tuple[History, float]:
+def unpack_snapshot(snapshot: bytes, tracker: ChangeTracker, slot_of_key: dict[int, int]) -> tuple[History, float]:
     """Restores the tracker, and returns the history and the snapshot's time."""
     head, keys, history, still_open, lift, changes, *arrays = unpack_arrays(snapshot)
     _, now, low, high = head.tolist()

@@ -119,7 +119,7 @@ class Connection:
         from_server = any(entry.key == status.FROM_SERVER[0] for entry in failure.trailing_metadata() or ())
         # grpcio gives a proxy's HTTP status only in words.
         http = None if from_server else re.search(r"http2 header with status: (\d+)", details)
-        ending = status.CallEnding(failure.code().value[0], details, from_server, int(http[1]) if http else 200)
+        ending = status.CallStatus(failure.code().value[0], details, from_server, int(http[1]) if http else 200)
         error = ending.error(channel.url, self._server)
         if status.needs_new_connection(error):
             self._drop(channel)

@@ -123,7 +123,7 @@ class H2Connection:
             if isinstance(failure, TimeoutError):
                 raise status.unreachable(session.url.address, failure) from None
             return status.unreachable(session.url.address, failure)
-        ending = status.CallEnding(
+        ending = status.CallStatus(
             int(trailers.get("grpc-status", 0)),
             unquote(trailers.get("grpc-message", "")),
             from_server=status.FROM_SERVER[0] in trailers,

@@ -34,7 +34,7 @@ def metadata_for(url: JoinUrl) -> tuple[tuple[str, str], ...]:
 
 
 @dataclass(frozen=True)
-class CallEnding:
+class CallStatus:
     """How a call ended, as either transport saw it."""
 
     code: int

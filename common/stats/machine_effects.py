@@ -19,7 +19,7 @@ BORROWED_PULLS = 4
 
 
 @dataclass(frozen=True, slots=True)
-class Comparison:
+class AdjustedEvidence:
     """`evidence` is as if every pull had been made on the average machine, and worth less where offsets are unsure."""
 
     evidence: Evidence
@@ -57,7 +57,7 @@ class EvidenceByAgent:
         cells = self._keys.searchsorted(keys)
         self.evidence[cells] = self.evidence[cells] + evidence
 
-    def compared(self, totals: Evidence) -> Comparison:
+    def compared(self, totals: Evidence) -> AdjustedEvidence:
         """`totals` is the cells' sum by arm.
 
         With n a cell's pulls and N its arm's, a machine's residual u = Σ n·(the cell's mean − the arm's) has variance
@@ -69,13 +69,13 @@ class EvidenceByAgent:
         overlap = np.bincount(machines, shared)
         freedom = np.count_nonzero(overlap) - 1
         if freedom < 1:
-            return Comparison(totals, {}, {})
+            return AdjustedEvidence(totals, {}, {})
         noise = self._noise(totals, shared)
         residuals = np.bincount(machines, cells.total - fractions * totals.total[arms])
         q = (residuals**2 / np.maximum(overlap, 1e-9)).sum() / noise * freedom / (freedom + 1)
         excess = q - freedom - DEVIATIONS * (2 * freedom) ** 0.5
         if excess <= 0:
-            return Comparison(totals, {}, {})
+            return AdjustedEvidence(totals, {}, {})
 
         ridge = overlap.sum() / excess  # σ²/τ²
         offsets = _solved(machines, arms, cells.pulls, fractions, overlap, ridge, residuals)
@@ -89,7 +89,7 @@ class EvidenceByAgent:
         by_rank = (
             dict(zip(ranks.tolist(), row.tolist(), strict=True)) for row in (offsets, (noise * variances) ** 0.5)
         )
-        return Comparison(Evidence(*(row * kept for row in shifted.rows)), *by_rank)
+        return AdjustedEvidence(Evidence(*(row * kept for row in shifted.rows)), *by_rank)
 
     def _noise(self, totals: Evidence, weights: Array) -> float:
         """σ², of the arms that the offsets are learned from."""

@@ -85,7 +85,7 @@ def checked_pulls(counts: Counts, arms: int, model: RewardModel) -> float:
     return float(checked_rows(counts.table, 3, len(named), model)[0].sum())
 
 
-class Unsent:
+class EvidenceBuffer:
     """Batches of evidence that the coordinator has not had yet. They are pooled seldom, since that is slow."""
 
     def __init__(self) -> None:

@@ -8,7 +8,7 @@ from brigand.common.stats.reward_models import ArmPriors, Bounded, reward_model
 from brigand.proto.experiment_pb2 import Definition
 
 
-class Priors:
+class ExperimentPrior:
     """An experiment's prior: its family's if it has one, else one fitted across its own arms."""
 
     def __init__(self, definition: Definition) -> None:

@@ -29,7 +29,7 @@ _WIDENING_PRIOR = -_FREEDOM / 2 * (_LOG_WIDENINGS + 1 / _WIDENINGS)
 
 
 @dataclass(frozen=True, slots=True)
-class Readings:
+class NormalLikelihoods:
     """Each arm's likelihood as a normal curve on the axis. An arm never pulled has precision 0."""
 
     values: Array
@@ -40,7 +40,7 @@ class Readings:
         return np.asarray(self.precisions / (1 + self.precisions * variances))
 
 
-def rate_readings(pulls: Array, successes: Array, offsets: Array) -> Readings:
+def rate_readings(pulls: Array, successes: Array, offsets: Array) -> NormalLikelihoods:
     """The binomial likelihood, expanded at each rate shrunk by one event toward what its offset leads one to expect."""
     total, won = pulls.sum(-1, keepdims=True), successes.sum(-1, keepdims=True)
     centre = (pulls * offsets).sum(-1, keepdims=True) / np.maximum(total, 1e-300)
@@ -49,12 +49,14 @@ def rate_readings(pulls: Array, successes: Array, offsets: Array) -> Readings:
     rates = wins / (wins + losses)
     slopes = successes - pulls * rates
     precisions = np.maximum(pulls * rates * (1 - rates), np.abs(slopes) / LONGEST_STEP)
-    return Readings(np.log(wins / losses) + slopes / np.maximum(precisions, 1e-300), precisions)
+    return NormalLikelihoods(np.log(wins / losses) + slopes / np.maximum(precisions, 1e-300), precisions)
 
 
-def mean_readings(evidence: Evidence, noise: float) -> Readings:
+def mean_readings(evidence: Evidence, noise: float) -> NormalLikelihoods:
     """`noise` is the typical variance of one reward."""
-    return Readings(evidence.means, evidence.pulls / Gaussian(minimize=False).posterior(evidence, noise=noise).noise)
+    return NormalLikelihoods(
+        evidence.means, evidence.pulls / Gaussian(minimize=False).posterior(evidence, noise=noise).noise
+    )
 
 
 def rate_moments(log_odds: Array, variances: Array) -> tuple[Array, Array]:
@@ -69,7 +71,7 @@ def normalized(log_weights: Array) -> Array:
     return np.asarray(weights / weights.sum())
 
 
-def fitted(profile: Profile, offsets: Array, variances: Array, readings: Readings) -> tuple[Array, Array]:
+def fitted(profile: Profile, offsets: Array, variances: Array, readings: NormalLikelihoods) -> tuple[Array, Array]:
     """Each arm's prior mean and variance in the task that gave these readings, which may be unlike its family."""
     if not readings.precisions.any():
         return profile.level + offsets, variances
@@ -80,14 +82,14 @@ def fitted(profile: Profile, offsets: Array, variances: Array, readings: Reading
 
 
 def _shifted(
-    readings: Readings, centres: Array, variances: Array, level_variance: float
+    readings: NormalLikelihoods, centres: Array, variances: Array, level_variance: float
 ) -> tuple[float, tuple[Array, Array]]:
     """The log-likelihood; and the arms' means and variances, with the task's level and how far its arms stray fitted.
 
     What is unknown about the level before any reading moves all arms alike, so it is left out of their variances.
     """
     seen = np.flatnonzero(readings.precisions)
-    readings = Readings(readings.values[seen] - centres[seen], readings.precisions[seen])
+    readings = NormalLikelihoods(readings.values[seen] - centres[seen], readings.precisions[seen])
     # Rows are widenings of the arms' variances, and columns those of the level's.
     weights = readings.weights(_WIDENINGS[:, None] * variances[seen])
     precision = weights.sum(axis=1, keepdims=True)

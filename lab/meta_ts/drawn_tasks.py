@@ -25,7 +25,7 @@ MOST_MEANS = 10**7
 TASKS_STREAM, LOCKSTEP_STREAM = 1, 2
 
 
-class Draw(NamedTuple):
+class SampledTasks(NamedTuple):
     # Each arm's γ, or the number of a candidate.
     gamma: Array
     # A row for each task: on 0..1 for bounded rewards.
@@ -54,12 +54,12 @@ def hierarchy_of(template: Definition) -> GaussianHierarchy | BetaHierarchy:
     return GaussianHierarchy.of(given) if given.sigma else BetaHierarchy.of(given)
 
 
-def draw(template: Definition, tasks: int, run: int) -> Draw:
+def draw(template: Definition, tasks: int, run: int) -> SampledTasks:
     rng = random_stream((template.settings.seed + run) % 2**63, FAMILY, TASKS_STREAM)
-    return Draw(*hierarchy_of(template).draw_tasks(tasks, len(template.arms), rng))
+    return SampledTasks(*hierarchy_of(template).draw_tasks(tasks, len(template.arms), rng))
 
 
-def definitions_of(template: Definition, drawn: Draw) -> list[Definition]:
+def definitions_of(template: Definition, drawn: SampledTasks) -> list[Definition]:
     low, high = template.settings.reward_range or (0, 1)
     means = np.clip(low + (high - low) * drawn.means, low, high) if template.settings.reward_range else drawn.means
     return [

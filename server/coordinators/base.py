@@ -13,7 +13,7 @@ from brigand.common.errors import ConflictError, InputError
 from brigand.common.results import Result
 from brigand.common.results_builder import Estimates
 from brigand.common.stats.evidence import Array, Evidence
-from brigand.common.stats.priors import Priors
+from brigand.common.stats.priors import ExperimentPrior
 from brigand.common.stats.reward_models import reward_model
 from brigand.common.stats.ties import best_arm
 from brigand.proto.experiment_pb2 import Definition
@@ -30,7 +30,7 @@ class Coordinator(ABC):
     def __init__(self, definition: Definition, records: Records) -> None:
         self.definition, self.settings = definition, definition.settings
         self.model = reward_model(definition.settings)
-        self.priors = Priors(definition)
+        self.priors = ExperimentPrior(definition)
         # The keys of the records that differ from what is stored.
         self.changed: set[str] = set() if records else {"definition"}
 

@@ -12,9 +12,9 @@ import numpy as np
 from brigand.common.errors import ConflictError, InputError, StaleError
 from brigand.common.live.context.live_model import ContextualModel
 from brigand.common.live.deduplication import PAGE_BITS, SWEEP_EVERY_S, PageKey, RewardDeduplicator
-from brigand.common.live.patches import ViewHistory, revision_of
 from brigand.common.live.terms import check_agrees, fleet_facts, new_arms
 from brigand.common.live.tokens import REWARD_FIELDS, observed
+from brigand.common.live.view_diffs import ViewHistory, revision_of
 from brigand.common.results import AgentRow, Result
 from brigand.common.results_builder import Estimates
 from brigand.common.spec.definition import check_arms, check_min_share

@@ -10,9 +10,9 @@ from brigand.common.algorithms.registry import blamed, make_algorithm
 from brigand.common.errors import ConflictError, InputError, StaleError
 from brigand.common.results import Result
 from brigand.common.stats.evidence import Array, Evidence
-from brigand.common.stats.machine_effects import Comparison, EvidenceByAgent
+from brigand.common.stats.machine_effects import AdjustedEvidence, EvidenceByAgent
 from brigand.common.stats.packing import joined_counts, pack_rows, unpack_evidence
-from brigand.common.stats.priors import Priors
+from brigand.common.stats.priors import ExperimentPrior
 from brigand.proto.experiment_pb2 import Counts, Definition
 from brigand.proto.families_pb2 import Prior
 from brigand.proto.rounds_pb2 import Directive, JoinRequest, Report, Welcome
@@ -20,8 +20,8 @@ from brigand.proto.stored_pb2 import Member, RoundRecord, Run
 from brigand.server.coordinators import format_1
 from brigand.server.coordinators.base import Coordinator, Records
 from brigand.server.coordinators.roster import Roster
-from brigand.server.coordinators.rounds_facts import add_rounds_facts, round_table
 from brigand.server.coordinators.rounds_step import take_step
+from brigand.server.coordinators.rounds_summary import add_rounds_facts, round_table
 
 
 def counts_in(report: Report) -> Counts:
@@ -48,7 +48,7 @@ class RoundsCoordinator(Coordinator):
         self.run = Run.FromString(records.get("run", b""))
         self._totals = unpack_evidence(records.get("totals", b"")).padded(len(definition.arms))
         self.by_agent = EvidenceByAgent(len(self._totals), records.get("by agent") or format_1.by_agent(self._totals))
-        self._comparison: Comparison | None = None
+        self._comparison: AdjustedEvidence | None = None
         self.history = [RoundRecord.FromString(records[f"round/{number}"]) for number in range(self.run.round)]
         self.roster = Roster(self.run, self.settings.lease, now)
         self._reports: dict[int, tuple[Report, float]] = {}
@@ -102,7 +102,7 @@ class RoundsCoordinator(Coordinator):
     def comparable(self) -> Evidence:
         return self.comparison().evidence
 
-    def comparison(self) -> Comparison:
+    def comparison(self) -> AdjustedEvidence:
         self._comparison = self._comparison or self.by_agent.compared(self._totals)
         return self._comparison
 
@@ -155,7 +155,7 @@ class RoundsCoordinator(Coordinator):
         if request.real and not self.real and self.priors.from_family:
             prior, note = self.definition.prior, "The prior is flat: the family's was for simulated rewards."
             prior.CopyFrom(Prior(note=note, epoch=prior.epoch, asked_at=prior.asked_at))
-            self.priors = Priors(self.definition)
+            self.priors = ExperimentPrior(self.definition)
             self._start_algorithm(self._saved)
             self.changed.add("definition")
         self.run.real, self._last_join = request.real, now

@@ -13,7 +13,7 @@ from brigand.common.spec.settings import hyperparameters_in
 from brigand.common.spec.validation import validated
 from brigand.common.stats.evidence import Array
 from brigand.proto.families_pb2 import Delivery, PriorRequest, Task
-from brigand.server.families.pools import by_size, evidence_of
+from brigand.server.families.accumulators import by_size, evidence_of
 
 
 def check_request(request: PriorRequest) -> None:

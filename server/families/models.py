@@ -14,7 +14,7 @@ KNOWN_NOISE_PULLS = 1e6
 
 
 @dataclass
-class Sums:
+class SufficientStats:
     """All that a model knows: sums over tasks, some for the whole family, and a row for each of the arms in hand."""
 
     whole: Array
@@ -36,30 +36,30 @@ class Model(ABC):
     row_size: int
 
     @abstractmethod
-    def terms(self, sums: Sums, arms: Array, evidence: Evidence) -> tuple[Array, Array]:
+    def terms(self, sums: SufficientStats, arms: Array, evidence: Evidence) -> tuple[Array, Array]:
         """The numbers of the tasks that have something to teach this model, and a row for each of those."""
 
     @abstractmethod
-    def add(self, sums: Sums, arms: Array, terms: Array, sign: int) -> None: ...
+    def add(self, sums: SufficientStats, arms: Array, terms: Array, sign: int) -> None: ...
 
     @abstractmethod
-    def prior(self, sums: Sums, rng: np.random.Generator | None) -> Prior:
+    def prior(self, sums: SufficientStats, rng: np.random.Generator | None) -> Prior:
         """Meta-TS's draw of the meta-parameter; or, with no `rng`, AdaTS's average over it."""
 
 
-class GivenGaussian(Model):
+class FixedGaussianModel(Model):
     whole_size, row_size = 0, 2
 
     def __init__(self, given: Hyperparameters) -> None:
         self._hierarchy = GaussianHierarchy.of(given)
 
-    def terms(self, sums: Sums, arms: Array, evidence: Evidence) -> tuple[Array, Array]:
+    def terms(self, sums: SufficientStats, arms: Array, evidence: Evidence) -> tuple[Array, Array]:
         return np.arange(len(arms)), np.hstack(list(self._hierarchy.term(evidence.pulls, evidence.total)))
 
-    def add(self, sums: Sums, arms: Array, terms: Array, sign: int) -> None:
+    def add(self, sums: SufficientStats, arms: Array, terms: Array, sign: int) -> None:
         sums.add_to_rows(arms, sign * terms.reshape(len(arms), 2, -1).swapaxes(1, 2))
 
-    def prior(self, sums: Sums, rng: np.random.Generator | None) -> Prior:
+    def prior(self, sums: SufficientStats, rng: np.random.Generator | None) -> Prior:
         hierarchy = self._hierarchy
         gamma = hierarchy.meta_posterior(sums.rows.T)
         means, doubts = (gamma.draw(rng), np.zeros(len(sums.rows))) if rng else gamma
@@ -67,7 +67,7 @@ class GivenGaussian(Model):
         return Prior(means=means, variances=variances, noise=hierarchy.sigma**2, noise_pulls=KNOWN_NOISE_PULLS)
 
 
-class GivenBeta(Model):
+class FixedBetaModel(Model):
     """Serves the mean and variance of the candidates' mixture. A task with another number of arms is passed over."""
 
     row_size = 0
@@ -76,14 +76,14 @@ class GivenBeta(Model):
         self._hierarchy = BetaHierarchy.of(given)
         self.whole_size = len(given.candi_means)
 
-    def terms(self, sums: Sums, arms: Array, evidence: Evidence) -> tuple[Array, Array]:
+    def terms(self, sums: SufficientStats, arms: Array, evidence: Evidence) -> tuple[Array, Array]:
         tasks = np.arange(len(arms) if self._hierarchy.alpha.shape[1] in (1, arms.shape[1]) else 0)
         return tasks, np.array([self._hierarchy.term(evidence.pulls[task], evidence.total[task]) for task in tasks])
 
-    def add(self, sums: Sums, arms: Array, terms: Array, sign: int) -> None:
+    def add(self, sums: SufficientStats, arms: Array, terms: Array, sign: int) -> None:
         sums.whole += sign * terms.sum(axis=0)
 
-    def prior(self, sums: Sums, rng: np.random.Generator | None) -> Prior:
+    def prior(self, sums: SufficientStats, rng: np.random.Generator | None) -> Prior:
         hierarchy = self._hierarchy
         chances = (
             np.eye(self.whole_size)[hierarchy.draw(sums.whole, rng)] if rng else hierarchy.meta_posterior(sums.whole)

@@ -18,8 +18,8 @@ from brigand.common.spec.definition import check_name
 from brigand.common.stats.random_streams import FAMILY, random_stream
 from brigand.proto import families_pb2 as wire
 from brigand.report.wording import counted
+from brigand.server.families.accumulators import BATCH_ARMS, ModelAccumulator
 from brigand.server.families.checks import check_delivery, check_request, check_tasks
-from brigand.server.families.pools import BATCH_ARMS, Pool
 from brigand.server.families.store import FamilyStore, arms_of
 
 MAX_FAMILIES = 100_000
@@ -99,7 +99,7 @@ class FamilyService:
             self._store.put_tasks(family, source, changed, len(changed) - len(replaced))
         for record in self._store.pools(family):
             if source in (record.source, "imported"):
-                Pool(self._store, record, reward).add(changed, replaced)
+                ModelAccumulator(self._store, record, reward).add(changed, replaced)
         return wire.Receipt(
             added=len(tasks) - len(stored), replaced=len(replaced), unchanged=len(stored) - len(replaced)
         )
@@ -129,16 +129,16 @@ class FamilyService:
             raise InputError(f"the prior service holds its limit of {MAX_FAMILIES:,} families; forget some")
         self._store.create(family, reward)
 
-    def _pool(self, family: str, reward: str, source: str, given: bytes = b"") -> Pool:
+    def _pool(self, family: str, reward: str, source: str, given: bytes = b"") -> ModelAccumulator:
         """A model that is new to the family is applied, once, to the tasks that it already has."""
         records = {record.hyperparameters: record for record in self._store.pools(family) if record.source == source}
         if given in records:
-            return Pool(self._store, records[given], reward)
+            return ModelAccumulator(self._store, records[given], reward)
         if given and len(records.keys() - {b""}) >= MAX_GIVEN_MODELS:
             raise InputError(
                 f"{family} has its limit of {MAX_GIVEN_MODELS} sets of hyperparameters; use another family"
             )
-        pool = Pool(self._store, self._store.create_pool(family, source, given), reward)
+        pool = ModelAccumulator(self._store, self._store.create_pool(family, source, given), reward)
         stored = self._store.tasks_for(family, source)
         while tasks := list(islice(stored, BATCH_ARMS)):
             pool.add(tasks, {})

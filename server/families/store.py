@@ -52,7 +52,7 @@ _FAMILY_COLUMNS = ("name", "reward", "arms", "real", "simulated", "imported")
 
 
 @dataclass
-class PoolRecord:
+class AccumulatorRecord:
     id: int
     source: str
     hyperparameters: bytes
@@ -142,16 +142,16 @@ class FamilyStore:
         query = f"UPDATE families SET arms = arms + ?, {source} = {source} + ? WHERE name = ?"
         self._sql(query, (arms.rowcount, new, family))
 
-    def pools(self, family: str) -> list[PoolRecord]:
+    def pools(self, family: str) -> list[AccumulatorRecord]:
         query = "SELECT id, source, hyperparameters, tasks, whole FROM pools WHERE family = ?"
-        return [PoolRecord(*row) for row in self._sql(query, (family,))]
+        return [AccumulatorRecord(*row) for row in self._sql(query, (family,))]
 
-    def create_pool(self, family: str, source: str, hyperparameters: bytes) -> PoolRecord:
+    def create_pool(self, family: str, source: str, hyperparameters: bytes) -> AccumulatorRecord:
         query = "INSERT INTO pools VALUES (NULL, ?, ?, ?, 0, x'') RETURNING id"
         ((number,),) = self._sql(query, (family, source, hyperparameters))
-        return PoolRecord(number, source, hyperparameters)
+        return AccumulatorRecord(number, source, hyperparameters)
 
-    def put_pool(self, pool: PoolRecord, rows: dict[str, bytes], terms: dict[str, bytes]) -> None:
+    def put_pool(self, pool: AccumulatorRecord, rows: dict[str, bytes], terms: dict[str, bytes]) -> None:
         """With the rows that changed, by arm, and the terms that are new, by task."""
         self._sql("UPDATE pools SET tasks = ?, whole = ? WHERE id = ?", (pool.tasks, pool.whole, pool.id))
         query = "INSERT INTO sums VALUES (?, ?, ?) ON CONFLICT DO UPDATE SET row = excluded.row"

@@ -19,7 +19,7 @@ BOUNDS_S = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1.0, 10.0, 60.0,
 
 
 @dataclass
-class Calls:
+class MethodStats:
     """Those of one method."""
 
     failures: Counter[grpc.StatusCode] = field(default_factory=Counter)
@@ -43,8 +43,8 @@ class Calls:
         return counted
 
 
-def metered(handlers: Handlers) -> tuple[Handlers, dict[str, Calls]]:
+def metered(handlers: Handlers) -> tuple[Handlers, dict[str, MethodStats]]:
     """The handlers, now counted, and their counts by method. Streams last as long as an agent, and are left out."""
-    calls = {method: Calls() for method, answer in handlers.items() if not inspect.isasyncgenfunction(answer)}
+    calls = {method: MethodStats() for method, answer in handlers.items() if not inspect.isasyncgenfunction(answer)}
     counted = {method: tally.counting(handlers[method]) for method, tally in calls.items()}
     return {**handlers, **counted}, {method.name: tally for method, tally in calls.items()}

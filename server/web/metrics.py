@@ -14,7 +14,7 @@ from prometheus_client.utils import floatToGoString
 from brigand.common.results_builder import VERSION
 from brigand.server.coordinators.live import LiveCoordinator
 from brigand.server.storage.committer import GroupCommitter
-from brigand.server.web.call_metrics import BOUNDS_S, Calls
+from brigand.server.web.call_metrics import BOUNDS_S, MethodStats
 
 STATES = ("waiting", "running", "stopping", "finished", "stopped", "failed")
 # Live traffic has series for this many of the busiest experiments in use, and this many of the busiest arms of each.
@@ -24,7 +24,7 @@ MOST_EXPERIMENTS, MOST_ARMS = 100, 20
 class Metrics(Collector):
     """To be read on the event loop, which owns what it looks at."""
 
-    def __init__(self, committer: GroupCommitter, calls: Mapping[str, Calls]) -> None:
+    def __init__(self, committer: GroupCommitter, calls: Mapping[str, MethodStats]) -> None:
         self._committer, self._calls = committer, calls
         self._registry = CollectorRegistry()
         self._registry.register(self)

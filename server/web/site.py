@@ -21,7 +21,7 @@ from brigand.server.identity import Identity
 from brigand.server.rpc.control_service import ControlService
 from brigand.server.storage.committer import GroupCommitter
 from brigand.server.web.auth import AuthMiddleware
-from brigand.server.web.call_metrics import Calls
+from brigand.server.web.call_metrics import MethodStats
 from brigand.server.web.listener import HttpListener
 from brigand.server.web.metrics import Metrics
 
@@ -40,7 +40,7 @@ class _CachedPage(NamedTuple):
 
 
 class Site:
-    def __init__(self, control: ControlService, committer: GroupCommitter, calls: Mapping[str, Calls]) -> None:
+    def __init__(self, control: ControlService, committer: GroupCommitter, calls: Mapping[str, MethodStats]) -> None:
         self._control, self._experiments, self._metrics = control, committer.experiments, Metrics(committer, calls)
         self._cache: dict[tuple[str, str], _CachedPage] = {}
         self._one_at_a_time = asyncio.Lock()

@@ -10,10 +10,10 @@ from unittest import mock
 
 import numpy as np
 
-from brigand.agent.live.arms import OwnArms
+from brigand.agent.live.arms import LocalArms
 from brigand.agent.live.core import AgentCore
 from brigand.agent.live.local_state import LocalState
-from brigand.agent.live.sync.link import Link
+from brigand.agent.live.sync.link import SyncScheduler
 from brigand.common.errors import UnavailableError
 from brigand.common.live.tokens import FORMAT, HEADER, PROBABILITY
 from brigand.common.spec.definition import define
@@ -31,10 +31,10 @@ class LiveAgent(Caller):
     def __init__(self, world, definition, ledger):
         self.world, self.ledger = world, ledger
         self.issuer = world.rng.getrandbits(63)
-        self.core = AgentCore(Terms(definition=definition), OwnArms(), np.random.default_rng(self.issuer))
+        self.core = AgentCore(Terms(definition=definition), LocalArms(), np.random.default_rng(self.issuer))
         self.core.has_server = self.core.shares = True
         self.state = LocalState(ledger.folder, "x", URL)
-        self.link = Link(URL, self.core, RegisterRequest(seed=definition), self.state)
+        self.link = SyncScheduler(URL, self.core, RegisterRequest(seed=definition), self.state)
         self.link.resume(0)
         self.sync = self.link.sync
         # The arm of each reward that it has taken, and the number of the first update that could have carried it.

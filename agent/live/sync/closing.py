@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 
 from brigand.agent.live.process import in_uwsgi_master
-from brigand.agent.live.sync.link import Link
+from brigand.agent.live.sync.link import SyncScheduler
 
 CLOSING_S = 5.0
 # What has not reached the server this long after closing began is saved, lest the process be killed while it waits.
@@ -14,11 +14,11 @@ SAVE_AFTER_S = 1.0
 LEAVE_S = 1.0
 
 
-def deliver(links: list[Link], timeout: float) -> None:
+def deliver(links: list[SyncScheduler], timeout: float) -> None:
     """Get what they hold onto the server's disk in time, or else onto the local one."""
     started = time.monotonic()
 
-    def wait(link: Link, failed: Callable[[Link], object], until_s: float) -> bool:
+    def wait(link: SyncScheduler, failed: Callable[[SyncScheduler], object], until_s: float) -> bool:
         wanted, patient = asked[link], not link.thread.given_up or timeout > CLOSING_S
         left = started + min(until_s, timeout) - time.monotonic()
         link.wait(lambda: link.flushed >= wanted or failed(link), left if patient else 0)
@@ -30,7 +30,7 @@ def deliver(links: list[Link], timeout: float) -> None:
     asked = {link: link.ask() for link in late}
     for link, (rewards, fate) in saved.items():
         # One with nothing of its own to send waits only while the server is taking what others have left.
-        if wait(link, Link.lasting_problem if fate else _is_idle, timeout):
+        if wait(link, SyncScheduler.lasting_problem if fate else _is_idle, timeout):
             continue
         if rewards:
             why = link.problem or "the server did not answer"
@@ -39,15 +39,15 @@ def deliver(links: list[Link], timeout: float) -> None:
         link.thread.given_up |= waited_in_full and (bool(fate) or link is late[-1])
 
 
-def _has_problem(link: Link) -> bool:
+def _has_problem(link: SyncScheduler) -> bool:
     return link.problem is not None
 
 
-def _is_idle(link: Link) -> bool:
+def _is_idle(link: SyncScheduler) -> bool:
     return not (link.connected and link.delivering)
 
 
-def leave(links: list[Link]) -> None:
+def leave(links: list[SyncScheduler]) -> None:
     until = time.monotonic() + LEAVE_S
     for link in links:
         link.leave()
@@ -57,5 +57,5 @@ def leave(links: list[Link]) -> None:
         link.thread.wait_until_idle(until - time.monotonic())
 
 
-def _is_gone(link: Link) -> bool:
+def _is_gone(link: SyncScheduler) -> bool:
     return link not in link.thread.clients or link.thread.given_up

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from brigand.agent.live.core import AgentCore
 from brigand.agent.live.local_state import LocalState
-from brigand.agent.live.sync.state import SyncState
+from brigand.agent.live.sync.state import SyncStateMachine
 from brigand.agent.live.sync.thread import SyncThread
 from brigand.common.errors import BrigandError, UnavailableError
 from brigand.common.rpc.urls import ServerUrl
@@ -23,13 +23,13 @@ SYNC_GROWTH = 0.1
 SAVE_VIEW_S = 30.0
 
 
-class Link:
+class SyncScheduler:
     """Invariant: flushed <= tried <= sync.begun, as numbers of updates. Unlike `sync.flushed`, `flushed` waits for
     the outboxes that other Agents have left on the disk too.
     """
 
     def __init__(self, server: ServerUrl, core: AgentCore, register: RegisterRequest, state: LocalState) -> None:
-        self._core, self._state, self.sync = core, state, SyncState(core, register)
+        self._core, self._state, self.sync = core, state, SyncStateMachine(core, register)
         self.name, self.thread = core.name, SyncThread.to(server)
         self.problem: BrigandError | None = None
         # When the server last answered, on the monotonic clock and on the wall's.

@@ -16,9 +16,9 @@ from brigand.agent.live.core import MAX_TOKEN_REWARDS, MAX_UNVERIFIED_CHARS, Age
 from brigand.agent.live.sync.outbox import Outbox
 from brigand.common.errors import BrigandError
 from brigand.common.live.deduplication import RewardDeduplicator
-from brigand.common.live.patches import patched
 from brigand.common.live.tally import Tally
 from brigand.common.live.terms import check_agrees, with_arms
+from brigand.common.live.view_diffs import patched
 from brigand.proto.live_pb2 import Answer, RegisterRequest, SigningKey, Update, View
 from brigand.proto.stored_live_pb2 import OutboxState
 
@@ -26,7 +26,7 @@ from brigand.proto.stored_live_pb2 import OutboxState
 CLOCK_TOLERANCE_S = 1.0
 
 
-class SyncState:
+class SyncStateMachine:
     def __init__(self, core: AgentCore, register: RegisterRequest) -> None:
         self._core, self.outbox = core, Outbox(OutboxState(register=register), core.refused)
         self.begun = self.answered = self.flushed = 0

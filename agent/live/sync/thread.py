@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 FORK_WAIT_S = 0.2
 
 
-class Client(Protocol):
+class SyncParticipant(Protocol):
     # When it next wants a turn, on the monotonic clock, and how much sooner one will do.
     due_at: float
     slack_s: float
@@ -36,7 +36,7 @@ class SyncThread:
 
     def __init__(self, server: ServerUrl) -> None:
         self._connection, self._calling = H2Connection(server), threading.Lock()
-        self.progress, self.clients = threading.Condition(), dict[Client, None]()
+        self.progress, self.clients = threading.Condition(), dict[SyncParticipant, None]()
         # Whether an Agent has waited in vain for the server to come back, so that the next need not.
         self.given_up = False
         self._thread: threading.Thread | None = None
@@ -46,7 +46,7 @@ class SyncThread:
     def to(cls, server: ServerUrl) -> "SyncThread":
         return cls._by_server.setdefault(os.fspath(server), cls(server))
 
-    def add(self, client: Client) -> None:
+    def add(self, client: SyncParticipant) -> None:
         with self.progress:
             self.clients[client] = None
             self.progress.notify_all()
@@ -54,7 +54,7 @@ class SyncThread:
                 self._thread = threading.Thread(target=self._run, name="brigand-sync", daemon=True)
                 self._thread.start()
 
-    def remove(self, client: Client) -> None:
+    def remove(self, client: SyncParticipant) -> None:
         with self.progress:
             self.clients.pop(client, None)
             self.progress.notify_all()
@@ -96,7 +96,7 @@ class SyncThread:
                     client.receive(BrigandError(f"syncing failed: {error!r}"))
             del clients
 
-    def _due(self) -> list[Client]:
+    def _due(self) -> list[SyncParticipant]:
         """Wait until a client is due. Those that soon will be go with it, so that they come to share their calls."""
         with self.progress:
             while self.clients:
@@ -113,7 +113,7 @@ class SyncThread:
             self._thread = None
             return []
 
-    def _exchange(self, clients: list[Client]) -> None:
+    def _exchange(self, clients: list[SyncParticipant]) -> None:
         updates = [client.updates() for client in clients]
         request = SyncRequest(updates=[update for some in updates for update in some])
         try:

@@ -11,7 +11,7 @@ from brigand.common.algorithms.interface import AgentView, Fleet
 from brigand.common.errors import InputError
 from brigand.common.stats.evidence import Array, Evidence
 from brigand.common.stats.packing import (
-    Unsent,
+    EvidenceBuffer,
     checked_pulls,
     joined_counts,
     numbers,
@@ -31,7 +31,7 @@ PRIOR_WIDENING = 100
 
 
 @dataclass(slots=True)
-class Draw:
+class PosteriorSamples:
     """One sample of each of some arms (line 13)."""
 
     rule: Rule
@@ -62,18 +62,18 @@ class RuleElimination(EliminationProtocol):
         self._known = self._latest = self._trials = Evidence.empty(0)
         self._noise = 0.0
         self._dropped: list[int] = []
-        self._unsent_trials = Unsent()
-        self._draw: Draw | None = None
+        self._unsent_trials = EvidenceBuffer()
+        self._draw: PosteriorSamples | None = None
 
     def _sample(
         self, phase: int, arms: Array, seen: Evidence, clock: int, noise: float, rng: np.random.Generator
-    ) -> Draw:
+    ) -> PosteriorSamples:
         """`seen` is the arms' evidence, or their trials under a rule that makes one a phase."""
         priors, pulls_left = self._widened_priors, self.agents * (self.horizon - clock)
         posterior = self.model.posterior(seen, None if priors is None else priors[arms], noise)
         span = 1.0 if isinstance(self.model, Bounded) else 2 * (noise or self.model.noise(seen)) ** 0.5
         standing = Standing(phase, seen.pulls, self.model.scores(seen), posterior, pulls_left, span)
-        return Draw(self._rule, standing, self._rule.samples(standing, rng))
+        return PosteriorSamples(self._rule, standing, self._rule.samples(standing, rng))
 
     def _trial(self, batch: Evidence, rng: np.random.Generator) -> Evidence:
         """One Bernoulli trial on the mean of each arm that was pulled, as if that were a single pull."""
@@ -148,7 +148,7 @@ class RuleElimination(EliminationProtocol):
             self._keep(~np.isin(self._held, list(agent.given_up)))
         return bool(fits and len(self._held) and not agent.stopped)
 
-    def _sample_held(self, agent: AgentView, phase: int) -> Draw:
+    def _sample_held(self, agent: AgentView, phase: int) -> PosteriorSamples:
         seen = self._known
         if self._rule.trial_per_phase:
             trials = self._trial(self._latest, agent.rng)

@@ -9,7 +9,7 @@ import math
 import numpy as np
 
 from brigand.common.algorithms.elimination.protocol import ELIMINATED, SHARED, EliminationProtocol, Reports, Task
-from brigand.common.algorithms.elimination.schedule import Constants, Schedule
+from brigand.common.algorithms.elimination.schedule import Constants, PullSchedule
 from brigand.common.algorithms.interface import AgentView, Fleet
 from brigand.common.stats.evidence import Array, Evidence
 from brigand.common.stats.packing import pack_counts, pack_rows, unpack_counts, unpack_rows
@@ -21,28 +21,28 @@ from brigand.proto.algorithms_pb2 import Deal, EliminationDirective, Elimination
 from brigand.proto.experiment_pb2 import Definition
 
 
-class Hand:
+class ArmSubset:
     """Some arms, with their evidence and what the whole experiment says about how to read it."""
 
     def __init__(self, arms: Array, evidence: Evidence, priors: ArmPriors | None = None, noise: float = 0.0) -> None:
         self.arms, self.evidence, self.priors, self.noise = arms, evidence, priors, noise
 
-    def __getitem__(self, places: Array | slice) -> "Hand":
-        return Hand(self.arms[places], self.evidence[places], self.priors and self.priors[places], self.noise)
+    def __getitem__(self, places: Array | slice) -> "ArmSubset":
+        return ArmSubset(self.arms[places], self.evidence[places], self.priors and self.priors[places], self.noise)
 
 
 class LikelihoodRatioElimination(EliminationProtocol):
     def __init__(self, definition: Definition) -> None:
         super().__init__(definition)
-        self._schedule = Schedule(self.agents, self.arms, self.horizon)
+        self._schedule = PullSchedule(self.agents, self.arms, self.horizon)
         # On an agent: its arms, with their evidence as on the average machine; and how far this machine is from that.
-        self._hand, self._offset = Hand(np.arange(0), Evidence.empty(0)), 0.0
+        self._hand, self._offset = ArmSubset(np.arange(0), Evidence.empty(0)), 0.0
         self._dropped: list[int] = []
 
-    def _posterior(self, hand: Hand) -> Posterior:
+    def _posterior(self, hand: ArmSubset) -> Posterior:
         return self.model.posterior(hand.evidence, hand.priors, hand.noise)
 
-    def _largest_sample(self, hand: Hand, among: Array, rng: np.random.Generator) -> list[EliminationReport]:
+    def _largest_sample(self, hand: ArmSubset, among: Array, rng: np.random.Generator) -> list[EliminationReport]:
         """Of the arms that are marked and have been pulled, if there are any."""
         posterior = self._posterior(hand)
         samples = posterior.sharpened(Constants.SHARPNESS).sample(rng)
@@ -51,7 +51,7 @@ class LikelihoodRatioElimination(EliminationProtocol):
             return []
         return [EliminationReport(sample=samples[place], arm=hand.arms[place], variance=posterior.variance[place])]
 
-    def _log_ratios(self, hand: Hand, star: EliminationDirective) -> tuple[Array, Array]:
+    def _log_ratios(self, hand: ArmSubset, star: EliminationDirective) -> tuple[Array, Array]:
         """The evidence that each arm is below θ*, in nats: that of its own pulls, and what a family's prior adds."""
         if not star.HasField("theta"):
             return np.zeros(len(hand.arms)), np.zeros(len(hand.arms))
@@ -134,7 +134,7 @@ class LikelihoodRatioElimination(EliminationProtocol):
     def coordinator_step(self, fleet: Fleet, reports: Reports) -> None:
         priors = self.priors.given(fleet.evidence) if self.priors.from_family else None
         # For this step alone: all arms, and the part of its directives that tells of θ*.
-        self._all = Hand(np.arange(self.arms), fleet.evidence, priors, self.model.noise(fleet.evidence))
+        self._all = ArmSubset(np.arange(self.arms), fleet.evidence, priors, self.model.noise(fleet.evidence))
         self._star = EliminationDirective()
         super().coordinator_step(fleet, reports)
 
@@ -233,7 +233,7 @@ class LikelihoodRatioElimination(EliminationProtocol):
             fleet.send(EliminationDirective(task=Task.FILL_ORDER, order=order), to=int(rank))
 
 
-def _packed(hand: Hand, offset: float) -> Deal:
+def _packed(hand: ArmSubset, offset: float) -> Deal:
     deal = Deal(counts=pack_counts(hand.arms, hand.evidence), noise=hand.noise, offset=offset)
     if priors := hand.priors:
         deal.priors = pack_rows([priors.mean, priors.variance])
@@ -241,8 +241,8 @@ def _packed(hand: Hand, offset: float) -> Deal:
     return deal
 
 
-def _unpacked(deal: Deal) -> Hand:
-    hand = Hand(*unpack_counts(deal.counts), noise=deal.noise)
+def _unpacked(deal: Deal) -> ArmSubset:
+    hand = ArmSubset(*unpack_counts(deal.counts), noise=deal.noise)
     if deal.priors:
         mean, variance = unpack_rows(deal.priors, 2)
         hand.priors = ArmPriors(

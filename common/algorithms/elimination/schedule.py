@@ -39,7 +39,7 @@ class Constants:
     PRIOR_PHASES = 5
 
 
-class Schedule:
+class PullSchedule:
     def __init__(self, agents: int, arms: int, horizon: int) -> None:
         self._agents, self._arms, self._horizon = agents, arms, horizon
         last_level = agents * horizon / Constants.LEADER

@@ -1,3 +1,3 @@
 """Finding the best arms with few pulls: what the rewards say, which pulls come next, and when to stop."""
 
-from brigand.common.algorithms.search.rounds import Search as Search
+from brigand.common.algorithms.search.rounds import SimulatedSearch as SimulatedSearch

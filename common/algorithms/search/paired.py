@@ -27,7 +27,7 @@ class PairedConstants:
     EXACT_PULLS = 1e9
 
 
-class Results(NamedTuple):
+class CaseRewards(NamedTuple):
     """An entry for each pair of an arm and a case that has a reward."""
 
     arm: Array
@@ -44,7 +44,7 @@ class Differences(NamedTuple):
 
 
 class PairedFit:
-    def __init__(self, model: RewardModel, results: Results, arms: int, cases: int) -> None:
+    def __init__(self, model: RewardModel, results: CaseRewards, arms: int, cases: int) -> None:
         self._model, self.results, self.cases = model, results, cases
         arm, case, reward = results
         self.raw = raw = Evidence.of_rewards(arm, reward, arms)

@@ -10,7 +10,7 @@ from brigand.common.algorithms.search.stopping import log_likelihood_ratios, thr
 from brigand.common.stats.empirical_bayes import fitted_priors
 from brigand.common.stats.evidence import Array, Evidence
 from brigand.common.stats.posteriors import Posterior
-from brigand.common.stats.priors import Priors
+from brigand.common.stats.priors import ExperimentPrior
 from brigand.common.stats.random_streams import COORDINATOR, random_stream
 from brigand.common.stats.reward_models import reward_model
 from brigand.common.stats.ties import best_arm
@@ -47,7 +47,7 @@ class Plan:
 
 
 @dataclass(frozen=True)
-class Standing:
+class ArmBudgets:
     """By arm: whether it may win, its pulls made or under way, and how many more it can have."""
 
     usable: Array
@@ -89,7 +89,7 @@ def searching_shares(posterior: Posterior, top: int, closed: Array) -> Array:
 class Planner:
     def __init__(self, definition: Definition) -> None:
         self.settings = settings = definition.settings
-        self.model, self.priors = reward_model(settings), Priors(definition)
+        self.model, self.priors = reward_model(settings), ExperimentPrior(definition)
         self._definition = definition
         self._tie_order = random_stream(settings.seed, COORDINATOR, 2**34).permutation(len(definition.arms))
         self.top = settings.top or 1
@@ -113,7 +113,7 @@ class Planner:
     def step_size(self, spent: int, arms: int) -> float:
         return min(max(SearchConstants.GROWTH * spent, arms), self.budget / SearchConstants.FEWEST_STEPS)
 
-    def plan(self, evidence: Evidence, standing: Standing, size: float, fit: PairedFit | None = None) -> Plan:
+    def plan(self, evidence: Evidence, standing: ArmBudgets, size: float, fit: PairedFit | None = None) -> Plan:
         """About `size` pulls. With cases, `evidence` is the `fit`'s."""
         usable, given, room = standing.usable, standing.given, standing.room
         posterior, made = self.posterior(evidence), fit.raw.pulls if fit else evidence.pulls
@@ -140,7 +140,7 @@ class Planner:
             plans = [size * self._shares(belief, contenders, standing, made) for belief in beliefs]
         return Plan(np.minimum(np.mean(plans, axis=0), room))
 
-    def _shares(self, posterior: Posterior, contenders: Array, standing: Standing, made: Array) -> Array:
+    def _shares(self, posterior: Posterior, contenders: Array, standing: ArmBudgets, made: Array) -> Array:
         arms, shares = np.flatnonzero(contenders), np.zeros(len(made))
         # Calls that are under way will narrow the beliefs, whatever they show.
         coming: Any = (np.maximum(standing.given, 1) / np.maximum(made, 1))[arms]
@@ -148,7 +148,7 @@ class Planner:
         shares[arms] = searching_shares(narrowed, self.top, standing.room[arms] <= 0)
         return shares
 
-    def _abreast(self, posterior: Posterior, contenders: Array, top: Array, standing: Standing, size: float) -> Array:
+    def _abreast(self, posterior: Posterior, contenders: Array, top: Array, standing: ArmBudgets, size: float) -> Array:
         """A field of arms goes through the cases side by side, and those that are behind catch up first.
 
         With a budget, the field narrows as in successive halving (Karnin, Koren and Somekh, 2013), but smoothly, and

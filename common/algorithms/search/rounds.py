@@ -6,12 +6,12 @@ import numpy as np
 
 from brigand.common.algorithms.interface import Fleet
 from brigand.common.algorithms.pooled import Pooled
-from brigand.common.algorithms.search.planner import Planner, Standing
+from brigand.common.algorithms.search.planner import ArmBudgets, Planner
 from brigand.common.stats.evidence import Array
 from brigand.proto.experiment_pb2 import Definition
 
 
-class Search(Pooled):
+class SimulatedSearch(Pooled):
     def __init__(self, definition: Definition) -> None:
         super().__init__(definition)
         self._planner = Planner(definition)
@@ -20,7 +20,7 @@ class Search(Pooled):
         settings, planner, spent, evidence = self.settings, self._planner, fleet.spent, fleet.totals
         left = min(planner.budget - spent, (settings.horizon - fleet.clock) * len(fleet.ranks))
         size = planner.step_size(spent, len(arms))
-        plan = planner.plan(evidence, Standing(fleet.usable, evidence.pulls, np.full(self.arms, np.inf)), size)
+        plan = planner.plan(evidence, ArmBudgets(fleet.usable, evidence.pulls, np.full(self.arms, np.inf)), size)
         if plan.pulls is None:
             fleet.end("sure")
         elif left <= 0:

@@ -12,10 +12,10 @@ import numpy as np
 
 from brigand.common.errors import InputError
 from brigand.common.live import CLEAR_WINNER
-from brigand.common.live.context.audience import Doubts
 from brigand.common.live.context.encoding import MAX_CONTEXT_ARMS, Encoder, Entries, Labels, eligible_entries, pack
 from brigand.common.live.context.learning.learner import ContextLearner
 from brigand.common.live.context.learning.policy import ContextPolicy
+from brigand.common.live.context.segments import Doubts
 from brigand.common.live.context.summary import Summary
 from brigand.common.live.context.table import decode_table
 from brigand.common.live.context.tallying import (
@@ -39,7 +39,7 @@ MOST_OFFERS = 4_096
 RESTING_REVIEWS = 64
 
 
-class Offer(NamedTuple):
+class PolicyBlend(NamedTuple):
     """All of a policy that depends only on the eligible arms: probability = fixed + free · odds / Σ odds."""
 
     slots: list[int]
@@ -79,7 +79,7 @@ class ContextualModel(LiveModel):
             self._context_uid, self._learner = definition.uid, None
         self._sign = -1 if self.reward_model.minimize else 1
         self._arms_changed = True
-        self._offers: dict[tuple[str, ...] | None, Offer] = {}
+        self._offers: dict[tuple[str, ...] | None, PolicyBlend] = {}
         # What the policies that were last given rest on: nothing but the plain model if it is empty.
         self._decided_by: tuple[object, ...] = (None,)
         self._context_policy: ContextPolicy | None = None
@@ -178,7 +178,7 @@ class ContextualModel(LiveModel):
         policy = super().policy(among)
         return policy._replace(conditions=framed(policy.conditions, context=False)) if policy.conditions else policy
 
-    def _offer(self, among: tuple[str, ...] | None) -> Offer:
+    def _offer(self, among: tuple[str, ...] | None) -> PolicyBlend:
         if (count := len(self.arms)) > MAX_CONTEXT_ARMS:
             raise InputError(f"a context can be used with {MAX_CONTEXT_ARMS} arms, not {count:,}; retire some")
         if self._plain_rests():
@@ -196,7 +196,7 @@ class ContextualModel(LiveModel):
         if len(self._offers) >= MOST_OFFERS:
             self._offers = {}
         eligible = eligible_entries(keys.tolist()) if among is not None and len(slots) < count else []
-        offer = Offer(slots.tolist(), arms, fixed.tolist(), free, framed(conditions, context=True), eligible)
+        offer = PolicyBlend(slots.tolist(), arms, fixed.tolist(), free, framed(conditions, context=True), eligible)
         self._offers[among] = offer
         return offer
 

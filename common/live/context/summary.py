@@ -8,18 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from brigand.common.live.context.audience import Audience, Doubts, Units
 from brigand.common.live.context.encoding import Labels
 from brigand.common.live.context.learning.errors import Assessment
 from brigand.common.live.context.learning.learner import ContextLearner
 from brigand.common.live.context.learning.policy import ContextPolicy
+from brigand.common.live.context.segments import ContextSample, Doubts, ScoreToReward
 from brigand.common.results_builder import Estimates
 from brigand.common.stats.evidence import Array, Evidence
 from brigand.common.stats.reward_models import reward_model
 from brigand.proto.experiment_pb2 import Definition
 
 
-class Caution:
+class VarianceInflation:
     # The posterior's variance is multiplied by these: for intervals, since the regression reaches to visitors that
     # an arm has seldom had; and for the chance of being best, since a result is also looked at again and again.
     INTERVALS, CHANCES = 2.0, 4.0
@@ -39,15 +39,15 @@ class Summary:
         self.keys, self._names, self._arms = known.arms, definition.arms[:], arms[: len(known.arms)]
         number_of = {name: number for number, name in enumerate(self._names)}
         self._numbers = np.array([number_of[arm] for arm in self._arms])
-        self._units = Units(sign * known.silence, sign, model.low, model.high)
+        self._units = ScoreToReward(sign * known.silence, sign, model.low, model.high)
         self.informative, self._weight = bool(known.record.evidence > Assessment.SOME_EVIDENCE), learner.weight
 
-        audience = Audience(known, fit, labels, doubts)
+        audience = ContextSample(known, fit, labels, doubts)
         self.context = audience.facts(
             self._arms,
             self._units,
             adjusted=self.informative,
-            informative=known.record.evidence > Caution.NAMING_EVIDENCE,
+            informative=known.record.evidence > VarianceInflation.NAMING_EVIDENCE,
         )
         self._scores, self._covariance = audience.arm_scores()
         self._noise, self._pulled = fit.noise, fit.counts > 0
@@ -71,12 +71,14 @@ class Summary:
         return placed
 
     def estimates(self) -> Estimates:
-        reach = 1.96 * np.sqrt(Caution.INTERVALS * self._covariance.diagonal())
+        reach = 1.96 * np.sqrt(VarianceInflation.INTERVALS * self._covariance.diagonal())
         ends = np.sort(self._units.reward(np.column_stack([self._scores - reach, self._scores + reach])))
-        spectrum, directions = np.linalg.eigh(Caution.CHANCES * self._covariance)
-        noise = np.random.default_rng(0).standard_normal((Caution.DRAWS, len(spectrum))) * np.sqrt(spectrum.clip(0))
+        spectrum, directions = np.linalg.eigh(VarianceInflation.CHANCES * self._covariance)
+        noise = np.random.default_rng(0).standard_normal((VarianceInflation.DRAWS, len(spectrum))) * np.sqrt(
+            spectrum.clip(0)
+        )
         draws = self._scores + noise @ directions.T
-        chances = np.bincount(draws.argmax(axis=1), minlength=len(spectrum)) / Caution.DRAWS
+        chances = np.bincount(draws.argmax(axis=1), minlength=len(spectrum)) / VarianceInflation.DRAWS
         leader = int(np.where(self._pulled, self._scores, -np.inf).argmax())
         means = np.where(self._pulled, self._units.reward(self._scores), np.nan)
         loss = float((draws.max(axis=1) - draws[:, leader]).mean())
@@ -85,7 +87,7 @@ class Summary:
 
     def comparable(self) -> Evidence:
         """The evidence that would show as much, had all arms had the same visitors."""
-        pulls = self._pulled * self._noise / (Caution.INTERVALS * self._covariance.diagonal())
+        pulls = self._pulled * self._noise / (VarianceInflation.INTERVALS * self._covariance.diagonal())
         rows = pulls, pulls * np.array(self._units.reward(self._scores)), pulls * self._noise
         return Evidence(*(self._by_number(row, 0.0) for row in rows))
 
@@ -113,7 +115,7 @@ class Summary:
         lifts: dict[str, Any] = dict.fromkeys(name for name in self._names if name != control)
         if control not in self._arms:
             return {"lift": lifts, "overall_lift": None}
-        number, covariance = self._arms.index(control), Caution.INTERVALS * self._covariance
+        number, covariance = self._arms.index(control), VarianceInflation.INTERVALS * self._covariance
         base, doubt = self._units.reward(self._scores[number]), covariance[number, number]
 
         def lift(score: float, variance: float, shared: float) -> dict[str, Any] | None:

@@ -26,7 +26,7 @@ _HEADER = struct.Struct("<III")
 
 
 @dataclass(frozen=True, eq=False)
-class ContextTable:
+class RewardsByContext:
     contexts: list[bytes]
     rows: NDArray[np.void]
     # For whoever shows the result. They may come with no rows, from a process that decides and gets no rewards.
@@ -38,7 +38,7 @@ class ContextTable:
     def __bool__(self) -> bool:
         return bool(len(self.rows) or self.labels)
 
-    def __add__(self, other: "ContextTable") -> "ContextTable":
+    def __add__(self, other: "RewardsByContext") -> "RewardsByContext":
         if not self and not other:
             return self
         table = merged([self, other]) if self and other else self or other
@@ -46,12 +46,12 @@ class ContextTable:
             table = table.where(np.arange(len(table) // 2, len(table)))
         return table
 
-    def where(self, kept: Array) -> "ContextTable":
+    def where(self, kept: Array) -> "RewardsByContext":
         rows = self.rows[kept]
         used, rows["context"] = np.unique(rows["context"], return_inverse=True)
-        return ContextTable([self.contexts[number] for number in used.tolist()], rows, self.labels)
+        return RewardsByContext([self.contexts[number] for number in used.tolist()], rows, self.labels)
 
-    def grouped(self) -> "ContextTable":
+    def grouped(self) -> "RewardsByContext":
         """With one row for each context, period and arm."""
         rows = self.rows
         if len(rows) <= len(self.contexts):
@@ -63,7 +63,7 @@ class ContextTable:
         groups = rows[order[starts]]
         for name in SUMS:
             groups[name] = np.add.reduceat(rows[name][order], starts)
-        return ContextTable(self.contexts, groups, self.labels)
+        return RewardsByContext(self.contexts, groups, self.labels)
 
     @cached_property
     def entries(self) -> tuple[Array, NDArray[np.void]]:
@@ -96,10 +96,10 @@ class ContextTable:
         return b"".join([header, self.rows.tobytes(), self._sizes.astype("<u2").tobytes(), labels, *self.contexts])
 
 
-NO_ROWS = ContextTable([], np.empty(0, ROW), {})
+NO_ROWS = RewardsByContext([], np.empty(0, ROW), {})
 
 
-def merged(tables: Sequence[ContextTable]) -> ContextTable:
+def merged(tables: Sequence[RewardsByContext]) -> RewardsByContext:
     """One table that has each context once."""
     if len(tables) == 1:
         return tables[0]
@@ -110,10 +110,10 @@ def merged(tables: Sequence[ContextTable]) -> ContextTable:
     shifts = starts.repeat([len(table) for table in tables])
     rows["context"] = np.array(renumbered, np.uint32)[rows["context"] + shifts]
     labels = {key: text for table in tables for key, text in table.labels.items()}
-    return ContextTable(list(numbers), rows, dict(list(labels.items())[-MOST_LABELS:])).grouped()
+    return RewardsByContext(list(numbers), rows, dict(list(labels.items())[-MOST_LABELS:])).grouped()
 
 
-def decode_table(data: bytes) -> ContextTable:
+def decode_table(data: bytes) -> RewardsByContext:
     """A table from outside, if it is whole and its numbers are finite."""
     try:
         row_count, context_count, label_bytes = _HEADER.unpack_from(data)
@@ -122,7 +122,7 @@ def decode_table(data: bytes) -> ContextTable:
         start = _HEADER.size + rows.nbytes + sizes.nbytes
         labels = dict(json.loads(data[start : start + label_bytes]))
         ends = (start + label_bytes + np.cumsum([0, *sizes.tolist()])).tolist()
-        table = ContextTable([data[first:last] for first, last in pairwise(ends)], rows, labels)
+        table = RewardsByContext([data[first:last] for first, last in pairwise(ends)], rows, labels)
         if (
             ends[-1] == len(data)
             and table.has_valid_contexts()

@@ -7,7 +7,7 @@ import numpy as np
 from brigand.common.errors import InputError
 from brigand.common.live.context.encoding import Labels
 from brigand.common.live.context.learning.learner import period_of
-from brigand.common.live.context.table import NO_ROWS, ROW, ContextTable, decode_table
+from brigand.common.live.context.table import NO_ROWS, ROW, RewardsByContext, decode_table
 from brigand.common.live.observations import Observations
 from brigand.common.live.tally import Tally
 from brigand.common.stats.evidence import Array
@@ -22,7 +22,7 @@ _MARK = b"\xff" * 8
 
 @dataclass(frozen=True)
 class ContextTally(Tally):
-    by_context: ContextTable = NO_ROWS
+    by_context: RewardsByContext = NO_ROWS
 
     def __add__(self, other: Tally) -> Tally:
         return _added(self, other)
@@ -39,11 +39,11 @@ def _added(first: Tally, second: Tally) -> Tally:
 _PLAIN_FIELDS = [each.name for each in fields(Tally)]
 
 
-def joined_tally(plain: Tally, rows: ContextTable) -> Tally:
+def joined_tally(plain: Tally, rows: RewardsByContext) -> Tally:
     return ContextTally(**{name: getattr(plain, name) for name in _PLAIN_FIELDS}, by_context=rows) if rows else plain
 
 
-def split_tally(tally: Tally) -> tuple[Tally, ContextTable]:
+def split_tally(tally: Tally) -> tuple[Tally, RewardsByContext]:
     if isinstance(tally, ContextTally):
         return Tally(**{name: getattr(tally, name) for name in _PLAIN_FIELDS}), tally.by_context
     return tally, NO_ROWS
@@ -56,7 +56,7 @@ def framed(conditions: bytes, *, context: bool) -> bytes:
 
 def split_observations(
     observations: Observations, keys: Array, sign: int, window: float, labels: Labels
-) -> tuple[Observations, ContextTable]:
+) -> tuple[Observations, RewardsByContext]:
     """What the plain model is to see, and the rows of those that have a context. `keys` are the arms', by slot."""
     made, rewards, conditions = observations
     offers: dict[bytes, int] = {b"": 0}
@@ -87,7 +87,7 @@ def split_observations(
     rows["context"], rows["arm"], rows["period"] = context_of[context], keys[slots], period_of(decided, window)
     rows["count"][:decisions], rows["count"][decisions:] = made.counts[:decisions], not window
     rows["rewards"][decisions:], rows["total"][decisions:], rows["squares"][decisions:] = 1, scores, scores**2
-    table = ContextTable(list(contexts), rows if context_of.min() >= 0 else rows[context_of[context] >= 0], labels)
+    table = RewardsByContext(list(contexts), rows if context_of.min() >= 0 else rows[context_of[context] >= 0], labels)
     if not table.has_valid_contexts():
         raise InputError("a decision's context is malformed")
     table = table.grouped()
@@ -106,7 +106,7 @@ def split_bytes(data: bytes) -> tuple[bytes, bytes]:
     return data[16:end], data[end + -end % 8 :]
 
 
-def checked_rows(data: bytes, plain: Tally, model: RewardModel, window: float) -> ContextTable:
+def checked_rows(data: bytes, plain: Tally, model: RewardModel, window: float) -> RewardsByContext:
     """A delta's rows by context, if they could be some of those in its plain tally."""
     table = decode_table(data)
     rows, largest = table.rows, max(-model.low, model.high) * (1 + 1e-9)

@@ -9,10 +9,10 @@ from brigand.common.algorithms.thompson import thompson_allocation
 from brigand.common.live.inference.beliefs import Beliefs
 from brigand.common.live.inference.changepoints import Hypotheses
 from brigand.common.stats.evidence import Array
-from brigand.common.stats.priors import Priors
+from brigand.common.stats.priors import ExperimentPrior
 
 
-class Exploration:
+class ExplorationConstants:
     # Finding a large rise pays for long after and takes few pulls, and ruling out a small one takes very many. So the
     # chance that a neglected arm has become the best counts from NEAR times, if it would only just be, to FAR times,
     # if it might be by a natural step. As that chance passes SMALL, it counts for what it is. With FAR at 2, a rise
@@ -33,8 +33,8 @@ class Exploration:
 @cache
 def _normal_draws() -> Array:
     """Rows that are each the same quantiles in another order."""
-    quantiles = ndtri((np.arange(Exploration.DRAWS) + 0.5) / Exploration.DRAWS).astype(np.float32)
-    return np.random.default_rng(0).permuted(np.tile(quantiles, (Exploration.ROWS, 1)), axis=1)
+    quantiles = ndtri((np.arange(ExplorationConstants.DRAWS) + 0.5) / ExplorationConstants.DRAWS).astype(np.float32)
+    return np.random.default_rng(0).permuted(np.tile(quantiles, (ExplorationConstants.ROWS, 1)), axis=1)
 
 
 def with_doubt(shares: Array, chance: Array, centre: Array, width: Array, step: float = 0, boost: float = 0) -> Array:
@@ -52,7 +52,7 @@ def with_doubt(shares: Array, chance: Array, centre: Array, width: Array, step: 
     gained = explored = wins.sum(axis=1)
     if step:
         far = (wins * np.clip((lead + width[:, 1:]) / step, 0, 1) ** 2).sum(axis=1)
-        explored = Exploration.NEAR * gained + far * boost / (1 + far / Exploration.SMALL)
+        explored = ExplorationConstants.NEAR * gained + far * boost / (1 + far / ExplorationConstants.SMALL)
     mixed = chance[:, 0] * shares + explored
     mixed[first] = (chance[first, 0] + gained[first]) * shares[first]
     mixed[second] += max(shares[first] - mixed[first], 0)
@@ -62,7 +62,7 @@ def with_doubt(shares: Array, chance: Array, centre: Array, width: Array, step: 
 class Allocation:
     """The shares that follow from some beliefs, in the definition's order. `active` numbers the arms in play."""
 
-    def __init__(self, beliefs: Beliefs, priors: Priors, slots: Array, active: Array) -> None:
+    def __init__(self, beliefs: Beliefs, priors: ExperimentPrior, slots: Array, active: Array) -> None:
         scale, present = beliefs.scale, beliefs.present
         self._model, self._turn, self._lists = scale.model, int(beliefs.decisions), 0
         worth, m2 = present.worth, present.m2
@@ -86,13 +86,15 @@ class Allocation:
                 joint, scale.sign * scale.link(present.mean)[slots], (worth * information)[slots]
             )
             self.shares[active] = self._counted(
-                self._draws[active], np.minimum(self.shares[active], Exploration.MOST_FLOOR)
+                self._draws[active], np.minimum(self.shares[active], ExplorationConstants.MOST_FLOOR)
             )
         if len(active) > 1 and beliefs.watching:
-            if len(active) > Exploration.MOST_DOUBTED:
-                active = active[np.argsort(-self.shares[active])[: Exploration.MOST_DOUBTED]]
+            if len(active) > ExplorationConstants.MOST_DOUBTED:
+                active = active[np.argsort(-self.shares[active])[: ExplorationConstants.MOST_DOUBTED]]
             held, bells = self.shares[active].sum(), beliefs.bells(slots[active])
-            boost = Exploration.FAR * (beliefs.decisions / (beliefs.decisions + Exploration.YOUTH)) ** 2
+            boost = (
+                ExplorationConstants.FAR * (beliefs.decisions / (beliefs.decisions + ExplorationConstants.YOUTH)) ** 2
+            )
             self.shares[active] = held * with_doubt(self.shares[active] / held, *bells, present.step, boost)
 
     def _thompson(self, arms: Array) -> Array:
@@ -114,34 +116,34 @@ class Allocation:
         with_prior, width = self._bells
         covariance = np.linalg.inv(precision + np.diag(np.maximum(1 / width**2 - alone, 0)))
         centre = centre + covariance @ ((with_prior - centre) * np.maximum(1 / width**2, alone))
-        variances, axes = np.linalg.eigh(covariance / Exploration.SHARPNESS)
+        variances, axes = np.linalg.eigh(covariance / ExplorationConstants.SHARPNESS)
         noise = self._noise(np.arange(len(centre)))
         return np.asarray(centre[:, None] + (axes * np.sqrt(np.abs(variances))) @ noise)
 
     def _noise(self, arms: Array) -> Array:
-        return np.asarray(_normal_draws()[(arms + self._turn) % Exploration.ROWS])
+        return np.asarray(_normal_draws()[(arms + self._turn) % ExplorationConstants.ROWS])
 
     def _independent_draws(self, arms: Array) -> Array:
         centre, width = (row[arms, None] for row in self._bells)
-        return np.asarray(centre - centre.max() + self._noise(arms) * (width / Exploration.SHARPNESS**0.5))
+        return np.asarray(centre - centre.max() + self._noise(arms) * (width / ExplorationConstants.SHARPNESS**0.5))
 
     @cached_property
     def _floors(self) -> Array:
-        return np.minimum(self.shares, Exploration.MOST_FLOOR)
+        return np.minimum(self.shares, ExplorationConstants.MOST_FLOOR)
 
     def among(self, arms: Array) -> Array:
         """The shares if only these may be chosen."""
-        if len(arms) > Exploration.ROWS:
+        if len(arms) > ExplorationConstants.ROWS:
             return self._thompson(arms)
         self._lists += 1
-        if not len(self._draws) and self._lists * len(arms) > len(self.shares) <= Exploration.ROWS:
+        if not len(self._draws) and self._lists * len(arms) > len(self.shares) <= ExplorationConstants.ROWS:
             self._draws = self._independent_draws(np.arange(len(self.shares)))
         draws = self._draws.take(arms, axis=0) if len(self._draws) else self._independent_draws(arms)
         return self._counted(draws, self._floors[arms])
 
     @staticmethod
     def _counted(draws: Array, floors: Array) -> Array:
-        shares = np.maximum(np.bincount(draws.argmax(axis=0), None, len(draws)) / Exploration.DRAWS, floors)
+        shares = np.maximum(np.bincount(draws.argmax(axis=0), None, len(draws)) / ExplorationConstants.DRAWS, floors)
         return np.asarray(shares / shares.sum())
 
 

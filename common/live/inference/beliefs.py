@@ -12,8 +12,8 @@ from typing import NamedTuple
 import numpy as np
 
 from brigand.common.live.inference import changepoints
-from brigand.common.live.inference.changepoints import Hazard, Hypotheses, Kind, Population
-from brigand.common.live.inference.level import Level
+from brigand.common.live.inference.baseline import SharedBaseline
+from brigand.common.live.inference.changepoints import ChangeKind, HazardConstants, Hypotheses, Population
 from brigand.common.live.inference.scales import Scale
 from brigand.common.stats.evidence import Array, Evidence
 
@@ -42,7 +42,7 @@ class ArmState(NamedTuple):
     settled_width: Array
 
 
-class Present(NamedTuple):
+class CurrentEstimates(NamedTuple):
     """Each arm's likeliest hypothesis, at today's level."""
 
     mean: Array
@@ -55,7 +55,7 @@ class Present(NamedTuple):
 
 class Beliefs:
     def __init__(self, scale: Scale) -> None:
-        self.scale, self.level, self.decisions, self.changed_at = scale, Level(), 0.0, 0.0
+        self.scale, self.level, self.decisions, self.changed_at = scale, SharedBaseline(), 0.0, 0.0
         # The share of the recent decisions that were among all arms.
         self.unrestricted = 0.0
         # The changes announced so far, each counted by its arm's share of the traffic.
@@ -63,12 +63,12 @@ class Beliefs:
         self.hypotheses = changepoints.blank_hypotheses(scale, 0, 1)
         self.state = np.zeros((len(ArmState._fields), 0))
         # The expected number of changes of each arm and kind so far, and the exposure to them.
-        self.tallies = np.zeros((2, 0, len(Kind)))
+        self.tallies = np.zeros((2, 0, len(ChangeKind)))
         # How much has been learned of each pair of arms from restricted decisions. Empty if there were none.
         self.pairs = np.zeros((0, 0))
         # A row for each change announced: the arm, the time, and the means before and after.
         self.changes = np.zeros((0, 4))
-        self._present: Present | None = None
+        self._present: CurrentEstimates | None = None
 
     def __len__(self) -> int:
         return int(self.state.shape[1])
@@ -101,13 +101,13 @@ class Beliefs:
             self.hypotheses = changepoints.pruned(table, rows.mean.shape[1], self.scale, self.present.noise)
 
     @property
-    def present(self) -> Present:
+    def present(self) -> CurrentEstimates:
         if self._present is None:
             scale, top, state = self.scale, Hypotheses(*self.hypotheses[:, :, 0]), ArmState(*self.state)
             mean, worth = scale.shifted(top.mean, top.worth, (self.level.value - state.level) * self.pulled)
             noise, step = scale.noise(mean, worth, top.m2)
             population = Population.of(scale.link(mean), worth * scale.information(mean, noise), step)
-            self._present = Present(mean, worth, top.m2.copy(), noise, step, population)
+            self._present = CurrentEstimates(mean, worth, top.m2.copy(), noise, step, population)
         return self._present
 
     def changed(self) -> None:
@@ -135,12 +135,12 @@ class Beliefs:
 
     def exposure(self, arms: Array) -> Array:
         top, state = Hypotheses(*self.hypotheses[:, arms, 0]), ArmState(*self.state[:, arms])
-        exposure = np.empty((len(arms), len(Kind)))
+        exposure = np.empty((len(arms), len(ChangeKind)))
         exposure[:] = (self.decisions - state.pulled_at)[:, None]
-        exposure[:, Kind.BACK] *= (top.before_width > 0) / (self.decisions - top.born + Hazard.SHORTEST)
+        exposure[:, ChangeKind.BACK] *= (top.before_width > 0) / (self.decisions - top.born + HazardConstants.SHORTEST)
         travel = np.abs(self.level.value - state.level) / self.present.population.spread
-        exposure[:, Kind.LEFT_BEHIND] = travel * (1 - state.traffic)
-        exposure[:, Kind.RESHUFFLED] = self.upsets - state.upsets
+        exposure[:, ChangeKind.LEFT_BEHIND] = travel * (1 - state.traffic)
+        exposure[:, ChangeKind.RESHUFFLED] = self.upsets - state.upsets
         return np.asarray(exposure * (self.pulled[arms, None] & self.watching))
 
     def with_newborn(self, arms: Array, expected: Array) -> Array:

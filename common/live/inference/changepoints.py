@@ -14,7 +14,7 @@ from brigand.common.live.inference.scales import Scale
 from brigand.common.stats.evidence import Array
 
 
-class Kind(IntEnum):
+class ChangeKind(IntEnum):
     ANYTHING = 0  # It broke, or became unlike any other arm.
     REDRAWN = 1  # It became like some other arm.
     NUDGED = 2  # It moved a little. A slow drift is a series of these.
@@ -23,12 +23,12 @@ class Kind(IntEnum):
     RESHUFFLED = 5  # It was redrawn when a busy arm changed.
 
 
-KINDS = np.arange(len(Kind))
+KINDS = np.arange(len(ChangeKind))
 # The kind of a hypothesis that is no longer in doubt.
 SETTLED = -1
 
 
-class Hazard:
+class HazardConstants:
     # The changes expected beforehand for each unit of exposure: a decision for the first three kinds, an
     # e-fold of the time since the last change for BACK, a move of the level by the arms' spread for LEFT_BEHIND, and a
     # change of the leader for RESHUFFLED. Those that are SHARED are divided among the arms; the rest are each arm's.
@@ -99,13 +99,15 @@ class Population(NamedTuple):
         say = precision / (precision + 4 / step**2) + 1e-300
         centre = float(say @ link / say.sum())
         spread = np.sqrt(say @ (link - centre) ** 2 / say.sum())
-        return cls(centre, float(np.hypot(spread, Hazard.LEAST_SPREAD * step)), step)
+        return cls(centre, float(np.hypot(spread, HazardConstants.LEAST_SPREAD * step)), step)
 
 
 def hazards(changes: Array, exposure: Array) -> Array:
     """Each arm's rate of each kind: a Gamma posterior around the rate of all arms, itself one around the prior."""
-    prior = Hazard.PRIOR / len(changes) ** Hazard.SHARED
-    pooled = (Hazard.PRIOR_CHANGES + changes.sum(axis=0)) / (Hazard.PRIOR_CHANGES / prior + exposure.sum(axis=0))
+    prior = HazardConstants.PRIOR / len(changes) ** HazardConstants.SHARED
+    pooled = (HazardConstants.PRIOR_CHANGES + changes.sum(axis=0)) / (
+        HazardConstants.PRIOR_CHANGES / prior + exposure.sum(axis=0)
+    )
     return np.asarray((1 + changes) / (1 / pooled + exposure))
 
 
@@ -113,32 +115,32 @@ def with_newborn(
     table: Array, expected: Array, scale: Scale, noise: Array, population: Population, level: float
 ) -> Array:
     """The table with a hypothesis more for each kind, of which each arm is `expected` to have had that many changes."""
-    top, new = Hypotheses(*table[:, :, 0]), np.empty((*table.shape[:2], len(Kind)))
+    top, new = Hypotheses(*table[:, :, 0]), np.empty((*table.shape[:2], len(ChangeKind)))
     rows, link = Hypotheses(*new), scale.link(top.mean)
     width = 1 / np.sqrt(top.worth * scale.information(top.mean, noise) + 1e-300)
 
-    centres, widths = np.empty((2, len(link), len(Kind)))
+    centres, widths = np.empty((2, len(link), len(ChangeKind)))
     centres[:], widths[:] = link[:, None], width[:, None]
-    redrawn = [Kind.REDRAWN, Kind.RESHUFFLED]
-    centres[:, redrawn], widths[:, redrawn] = population.centre, Hazard.REDRAWN * population.spread
-    widths[:, Kind.NUDGED] = np.hypot(width, Hazard.NUDGED * population.spread)
-    centres[:, Kind.BACK], widths[:, Kind.BACK] = (
+    redrawn = [ChangeKind.REDRAWN, ChangeKind.RESHUFFLED]
+    centres[:, redrawn], widths[:, redrawn] = population.centre, HazardConstants.REDRAWN * population.spread
+    widths[:, ChangeKind.NUDGED] = np.hypot(width, HazardConstants.NUDGED * population.spread)
+    centres[:, ChangeKind.BACK], widths[:, ChangeKind.BACK] = (
         top.before + level,
         np.hypot(top.before_width, 0.1 * population.spread),
     )
-    centres[:, Kind.LEFT_BEHIND] += top.seen_at - level
-    widths[:, Kind.LEFT_BEHIND] = np.hypot(width, Hazard.BEHIND * (top.seen_at - level))
+    centres[:, ChangeKind.LEFT_BEHIND] += top.seen_at - level
+    widths[:, ChangeKind.LEFT_BEHIND] = np.hypot(width, HazardConstants.BEHIND * (top.seen_at - level))
     rows.mean[:], rows.worth[:] = scale.belief(centres, widths, noise[:, None])
-    rows.mean[:, Kind.ANYTHING], rows.worth[:, Kind.ANYTHING] = scale.vague(top.mean)
+    rows.mean[:, ChangeKind.ANYTHING], rows.worth[:, ChangeKind.ANYTHING] = scale.vague(top.mean)
 
     total = expected.sum(axis=1, keepdims=True)
     rows.chance[:] = expected / (1 + total)
     rows.m2[:], rows.seen_at[:], rows.kind[:] = noise[:, None] * np.maximum(rows.worth - 1, 0), level, KINDS
     # A hypothesis with few rewards of its own may be no more than a blurred first sight of the same change. And an
     # arm that has fallen a long way may always go back to where it fell from, however it shifts meanwhile.
-    fallen = scale.sign * (top.before + level - link) > Hazard.FALL * population.step
-    passing = (top.before_width > 0) & ((top.worth < Hazard.ESTABLISHED) | fallen)
-    passing = passing[:, None] & (KINDS != Kind.BACK)
+    fallen = scale.sign * (top.before + level - link) > HazardConstants.FALL * population.step
+    passing = (top.before_width > 0) & ((top.worth < HazardConstants.ESTABLISHED) | fallen)
+    passing = passing[:, None] & (KINDS != ChangeKind.BACK)
     rows.before[:] = np.where(passing, top.before[:, None], (link - level)[:, None])
     rows.before_width[:] = np.where(passing, top.before_width[:, None], width[:, None])
     rows.time[:] = rows.born[:] = rows.paired[:] = 0
@@ -165,7 +167,7 @@ def pruned(table: Array, kept: int, scale: Scale, noise: Array) -> Array:
         - 2
     )
     novelty = (apart + _not_likelier(table.shape[2])).min(axis=2)
-    value = np.where(rows.chance > 0, np.log1p(novelty) * rows.chance**Hazard.LONG_SHOTS, -1)
+    value = np.where(rows.chance > 0, np.log1p(novelty) * rows.chance**HazardConstants.LONG_SHOTS, -1)
     keeping = np.sort(np.argpartition(-value, kept - 1, axis=1)[:, :kept], axis=1)
     heirs = apart[arms, keeping].argmin(axis=1) + kept * arms
     chance = np.bincount(heirs.ravel(), rows.chance.ravel(), kept * len(arms)).reshape(-1, kept)

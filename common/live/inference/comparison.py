@@ -15,7 +15,7 @@ from brigand.common.stats.evidence import Array, Evidence
 RECENT_DECISIONS = 32.0
 
 
-class Step:
+class TrafficBatch:
     """Ripe cells, on the scale. Those of one time are a stratum, in which the chances are taken to have been steady."""
 
     def __init__(self, tally: Tally, scale: Scale, traffic: Array) -> None:

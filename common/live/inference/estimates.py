@@ -9,16 +9,16 @@ from typing import Any
 import numpy as np
 
 from brigand.common.live.inference.allocation import Allocation, with_doubt
+from brigand.common.live.inference.baseline import RandomWalkConstants
 from brigand.common.live.inference.beliefs import Beliefs
-from brigand.common.live.inference.changepoints import Hypotheses, Kind
-from brigand.common.live.inference.level import Walk
+from brigand.common.live.inference.changepoints import ChangeKind, Hypotheses
 from brigand.common.results_builder import Estimates
 from brigand.common.stats.evidence import Array
 from brigand.common.stats.posteriors import Posterior
 from brigand.common.stats.quadrature import chances_of_best, distinct, expected_losses
 
 
-class Caution:
+class EstimateConstants:
     # A rival that has changed has at least this chance of having gone back since it was last pulled.
     GONE_BACK = 0.02
     # Arms that are not equal differ by a little or by a lot: standard deviations, in natural steps of the link.
@@ -62,36 +62,40 @@ def estimates(
     worse, better = _prizes(beliefs, slots[pulled], extremes)
     to_come = np.maximum(scale.sign * to_come, 0)
     late = lateness / scale.slope(present.mean[slots]) ** 2
-    posterior = _widened(posterior, late).sharpened(1 - Caution.MOVING * (1 - beliefs.level.filters[0, 0]))
+    posterior = _widened(posterior, late).sharpened(1 - EstimateConstants.MOVING * (1 - beliefs.level.filters[0, 0]))
 
     chance, centre, width = beliefs.bells(slots)
     changed = Hypotheses(*beliefs.hypotheses).before_width[slots, 0] > 0
-    chance[:, Kind.BACK - len(Kind)] += Caution.GONE_BACK * changed * (np.arange(len(slots)) != leader)
+    chance[:, ChangeKind.BACK - len(ChangeKind)] += (
+        EstimateConstants.GONE_BACK * changed * (np.arange(len(slots)) != leader)
+    )
     chance /= chance.sum(axis=1, keepdims=True)
     p_best = np.zeros(len(slots))
     p_best[active] = chances_of_best(posterior[active].with_variance_floor(), points=128)
     if len(active) > 1:
         p_best[active] = with_doubt(p_best[active], chance[active], centre[active], width[active])
-        overtaking = _ties(posterior, leader, present.step) * Caution.EQUAL / (len(active) - 1)
+        overtaking = _ties(posterior, leader, present.step) * EstimateConstants.EQUAL / (len(active) - 1)
         overtaking = overtaking / (1 + overtaking) + better / (better + worth * gaps)
         overtaking += worse / (worse + worth[leader] * gaps) / (len(active) - 1)
-        overtaking += 2 * Caution.SLOWER * np.maximum(1 - gaps / np.maximum(to_come, gaps), 0)
+        overtaking += 2 * EstimateConstants.SLOWER * np.maximum(1 - gaps / np.maximum(to_come, gaps), 0)
         overtaking *= np.isin(np.arange(len(slots)), active) & (p_best < p_best[leader])
         moved = overtaking / max(overtaking.sum(), 1) * (p_best[leader] - p_best) / 2
         p_best += moved
         p_best[leader] -= moved.sum()
 
-    level = Walk.LAG * beliefs.level.variance * present.step**2
-    widened = _widened(posterior, level).sharpened(Caution.STARVED)
+    level = RandomWalkConstants.LAG * beliefs.level.variance * present.step**2
+    widened = _widened(posterior, level).sharpened(EstimateConstants.STARVED)
     first, kinds, _ = distinct(widened.parameters)
     low, high = (widened[first].quantile(end)[kinds] for end in (0.025, 0.975))
-    plausible, reach = chance[:, 1:] >= Caution.PLAUSIBLE, 1.96 * np.sqrt(width[:, 1:] ** 2 + level)
+    plausible, reach = chance[:, 1:] >= EstimateConstants.PLAUSIBLE, 1.96 * np.sqrt(width[:, 1:] ** 2 + level)
     low = np.minimum(low, np.where(plausible, scale.inverse(centre[:, 1:] - reach), np.inf).min(axis=1))
     high = np.maximum(high, np.where(plausible, scale.inverse(centre[:, 1:] + reach), -np.inf).max(axis=1))
     if not scale.linear:
         # An arm that has hardly ever failed, or hardly ever worked, may always do so.
         low, high = np.where(worth * scores < 3, 0, low), np.where(worth * (1 - scores) < 3, 1, high)
-    ends = np.array([low - Caution.PRIZE * worse / worth, high + Caution.PRIZE * better / worth + to_come])
+    ends = np.array(
+        [low - EstimateConstants.PRIZE * worse / worth, high + EstimateConstants.PRIZE * better / worth + to_come]
+    )
 
     intervals = np.sort(model.to_reward(ends), axis=0).T * per_score
     means = model.to_reward(scores) * per_score
@@ -122,7 +126,7 @@ def _ties(posterior: Posterior, leader: int, step: float) -> Array:
     """
     centre, width = posterior.location_scale()
     variance = width**2 + width[leader] ** 2
-    narrowing = (Caution.DIFFERENCES * step) ** 2 / variance
+    narrowing = (EstimateConstants.DIFFERENCES * step) ** 2 / variance
     # From each arm's own distribution, whose tail may be far from normal after a few pulls.
     z2 = np.minimum(posterior.normal_scores(centre[[leader]])[0] ** 2 * width**2 / variance, 1000)
     return np.asarray(1 / (np.exp(0.5 * z2 * narrowing / (1 + narrowing)) / np.sqrt(1 + narrowing)).mean(axis=0))

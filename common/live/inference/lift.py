@@ -7,7 +7,7 @@ all the traffic together the divisor is p_c alone, so that every decision counts
 
 import numpy as np
 
-from brigand.common.live.inference.comparison import Step
+from brigand.common.live.inference.comparison import TrafficBatch
 from brigand.common.live.inference.scales import Scale
 from brigand.common.stats.evidence import Array
 
@@ -21,7 +21,7 @@ def no_sums(arms: int) -> Array:
     return np.zeros((2, 2, 3, arms))
 
 
-def lift_sums(step: Step, control: int) -> Array:
+def lift_sums(step: TrafficBatch, control: int) -> Array:
     arms, of_control = len(step.recent), step.arm == control
     strata = step.stratum[step.plain & of_control]
     # The chance of every arm in each stratum in which the control was pulled.

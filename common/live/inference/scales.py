@@ -73,7 +73,7 @@ class Scale(ABC):
         return np.asarray(self.slope(mean) ** 2 / self.variance(mean, noise))
 
 
-class Rates(Scale):
+class LogitScale(Scale):
     """Bounded rewards: Beta beliefs, which shift in the log-odds."""
 
     # Nearly no prior: one that erred the same way for every arm would look like a falling level as it wore off.
@@ -134,7 +134,7 @@ def _log_beta(alpha: Array, beta: Array) -> Array:
     return np.asarray((alpha - 0.5) * np.log(alpha) + (beta - 0.5) * np.log(beta) - (both - 0.5) * np.log(both))
 
 
-class Means(Scale):
+class IdentityScale(Scale):
     """Gaussian rewards: normal beliefs, which shift as they are. Evidence stays in this scale's unit."""
 
     blank, linear = (0.0, 0.0), True
@@ -182,6 +182,6 @@ class Means(Scale):
 def scale_for(model: RewardModel, window: float, low: float, high: float) -> Scale:
     """`low` and `high` are the extremes of the rewards so far. Tiny ones get a unit in which their squares exist."""
     if isinstance(model, Bounded):
-        return Rates(model, model.low, model.unit)
+        return LogitScale(model, model.low, model.unit)
     largest = max(high, -low, abs(silent_reward(model, window, low, high)) if window else 0)
-    return Means(model, 0.0, 2.0**-600 if 0 < largest < 1e-90 else 1.0)
+    return IdentityScale(model, 0.0, 2.0**-600 if 0 < largest < 1e-90 else 1.0)

@@ -7,7 +7,7 @@ beliefs: `settled`, from what is final, and `beliefs`, which is worked out from 
 import numpy as np
 
 from brigand.common.live.inference.beliefs import ArmState, Beliefs
-from brigand.common.live.inference.comparison import Step
+from brigand.common.live.inference.comparison import TrafficBatch
 from brigand.common.live.inference.delays import TRANSIT_S, Delays, silent_reward
 from brigand.common.live.inference.lift import lift_sums, no_sums
 from brigand.common.live.inference.scales import Scale
@@ -16,7 +16,7 @@ from brigand.common.live.tally import FIRST_DELAY, TICK_S, UNRESTRICTED, Tally, 
 from brigand.common.stats.evidence import Array
 
 
-class Strata:
+class StrataConstants:
     PER_OCTAVE = 4
     # An open window is cut into about this many cells for all arms together, and within these numbers of strata.
     CELLS, FEWEST, MOST = 16_384, 16, 1024
@@ -26,7 +26,7 @@ class Strata:
     GRACE_S = 60.0
 
 
-class Tracker:
+class ChangeTracker:
     def __init__(self, scale: Scale, window: float) -> None:
         self.window, self.control = window, -1
         self.beliefs = self.settled = Beliefs(scale)
@@ -59,10 +59,10 @@ class Tracker:
             )
             return
         closed = now - self.window - TRANSIT_S
-        backlog = self.delays is None or tally.cells.time.min(initial=now) < closed - Strata.GRACE_S
+        backlog = self.delays is None or tally.cells.time.min(initial=now) < closed - StrataConstants.GRACE_S
         if self._grace_began is None:
             self._grace_began = now if backlog else None
-        elif abs(now - self._grace_began) > Strata.GRACE_S:
+        elif abs(now - self._grace_began) > StrataConstants.GRACE_S:
             self._grace_began = None
         self.open = self._stratified(Tally.joined([self.open, tally]), now)
         if history is not None:
@@ -76,16 +76,16 @@ class Tracker:
         self.lift = self._feed(self.beliefs, self.settled_lift, ripe[~final], now)
 
     def _widest(self, arms: float) -> float:
-        strata = np.clip(Strata.CELLS / arms, Strata.FEWEST, Strata.MOST)
+        strata = np.clip(StrataConstants.CELLS / arms, StrataConstants.FEWEST, StrataConstants.MOST)
         return float(2 ** np.ceil(np.log2(max(self.window / strata, TICK_S))))
 
     def _stratified(self, tally: Tally, now: float) -> Tally:
         times = tally.cells.time
         if not self.window:
-            return tally.merged(stretch_of(times, now, Strata.PER_OCTAVE, finest=64.0))
+            return tally.merged(stretch_of(times, now, StrataConstants.PER_OCTAVE, finest=64.0))
         # Pairs compare arms at the same moment already, and need the time only for their age.
         widest = np.where(tally.cells.rival == UNRESTRICTED, self._widest(len(self.settled)), self._widest(np.inf))
-        return tally.merged(stretch_of(np.minimum(times, now + TICK_S), now, Strata.PER_OCTAVE, widest=widest))
+        return tally.merged(stretch_of(np.minimum(times, now + TICK_S), now, StrataConstants.PER_OCTAVE, widest=widest))
 
     def _feed(self, beliefs: Beliefs, lift: Array, ripe: Tally, now: float) -> Array:
         """A step for each doubling of age. Returns the lift's sums with theirs added."""
@@ -97,9 +97,9 @@ class Tracker:
             ends = (np.flatnonzero(np.diff(stretch_of(cells.time, now, 1 if self.window else 2))) + 1).tolist()
         trials = np.concatenate([[0], (cells.pulls * ripe.raw).cumsum()]) if ends else None
         for end in [*ends, len(ripe)]:
-            if trials is not None and end < len(ripe) and trials[end] - trials[start] < Strata.LEAST_STEP:
+            if trials is not None and end < len(ripe) and trials[end] - trials[start] < StrataConstants.LEAST_STEP:
                 continue
-            step = Step(Tally(ripe.table[:, start:end]), beliefs.scale, ArmState(*beliefs.state).traffic)
+            step = TrafficBatch(Tally(ripe.table[:, start:end]), beliefs.scale, ArmState(*beliefs.state).traffic)
             observe(beliefs, step)
             if self.control >= 0 and step.rewards.pulls.any():
                 lift = lift + lift_sums(step, self.control)

@@ -3,14 +3,14 @@
 import numpy as np
 
 from brigand.common.live.inference import changepoints
+from brigand.common.live.inference.baseline import RandomWalkConstants
 from brigand.common.live.inference.beliefs import MOST_COUPLED, ArmState, Beliefs
-from brigand.common.live.inference.changepoints import KINDS, SETTLED, Hazard, Hypotheses, Kind
-from brigand.common.live.inference.comparison import Step
-from brigand.common.live.inference.level import Walk
+from brigand.common.live.inference.changepoints import KINDS, SETTLED, ChangeKind, HazardConstants, Hypotheses
+from brigand.common.live.inference.comparison import TrafficBatch
 from brigand.common.stats.evidence import Array
 
 
-class Learning:
+class FilterConstants:
     # One reward is worth at most this many nats between two hypotheses, so that no outlier is taken for a change.
     MOST_NATS = 4.0
     # Changes are looked for in at most this many arms in one step.
@@ -28,7 +28,7 @@ class Learning:
     DAMPING = 1.0
 
 
-def observe(beliefs: Beliefs, step: Step) -> None:
+def observe(beliefs: Beliefs, step: TrafficBatch) -> None:
     if step.rewards.pulls.any():
         _Update(beliefs, step).run()
 
@@ -36,7 +36,7 @@ def observe(beliefs: Beliefs, step: Step) -> None:
 class _Update:
     """`arms` were pulled in this step. `table` has their hypotheses, and `pulls`, `total` and `m2` their rewards."""
 
-    def __init__(self, beliefs: Beliefs, step: Step) -> None:
+    def __init__(self, beliefs: Beliefs, step: TrafficBatch) -> None:
         self.beliefs, self.step, self.scale, self.state = beliefs, step, beliefs.scale, ArmState(*beliefs.state)
         seen, scale = step.rewards, beliefs.scale
         arms, self.count = np.flatnonzero(seen.pulls), float(seen.pulls.sum())
@@ -65,9 +65,9 @@ class _Update:
         self._note_settled()
         beliefs.decisions += count
         beliefs.level.wander(count)
-        recency = count / (count + min(Learning.MEMORY, beliefs.decisions - count))
+        recency = count / (count + min(FilterConstants.MEMORY, beliefs.decisions - count))
         beliefs.unrestricted += (1 - self.step.restricted.sum() / count - beliefs.unrestricted) * recency
-        unsure = (beliefs.level.variance + Learning.AUDIENCE * self.restricted) * self.present.step**2
+        unsure = (beliefs.level.variance + FilterConstants.AUDIENCE * self.restricted) * self.present.step**2
 
         kept, exposure = beliefs.hypotheses.shape[2], beliefs.exposure(arms)
         table = beliefs.with_newborn(arms, exposure * changepoints.hazards(*beliefs.tallies)[arms])
@@ -76,7 +76,7 @@ class _Update:
         counted = rows.chance * (np.arange(table.shape[2]) < kept)
         self._weigh(rows)
         # Online expectation-maximization: the expected number of changes moves as the chances of its hypotheses do.
-        tallies = beliefs.tallies[:, arms] * np.exp(-exposure[:, :1] / Hazard.MEMORY)
+        tallies = beliefs.tallies[:, arms] * np.exp(-exposure[:, :1] / HazardConstants.MEMORY)
         found = np.einsum("ah,ahk->ak", rows.chance - counted, rows.kind[..., None] == KINDS)
         beliefs.tallies[:, arms] = np.maximum(tallies[0] + found, 0), tallies[1] + exposure
 
@@ -89,7 +89,7 @@ class _Update:
         beliefs.changed()
         if self.restricted.any() or len(beliefs.pairs):
             self._learn_from_pairs(score)
-        for arm in arms[(table[0] * (Hypotheses(*table).kind != SETTLED)).sum(axis=1) > Learning.SURE]:
+        for arm in arms[(table[0] * (Hypotheses(*table).kind != SETTLED)).sum(axis=1) > FilterConstants.SURE]:
             self._announce(arm)
 
     def _note_settled(self) -> None:
@@ -106,8 +106,8 @@ class _Update:
         watched = np.flatnonzero(self.beliefs.pulled[self.arms] & self.beliefs.watching)
         if not len(watched):
             return
-        if len(watched) > Learning.MOST_WATCHED:
-            watched = watched[np.argsort(-self.pulls[watched])[: Learning.MOST_WATCHED]]
+        if len(watched) > FilterConstants.MOST_WATCHED:
+            watched = watched[np.argsort(-self.pulls[watched])[: FilterConstants.MOST_WATCHED]]
         pulls, total, noise, chance = (
             self.pulls[watched],
             self.total[watched],
@@ -119,7 +119,7 @@ class _Update:
         wild = np.maximum(noise, self.m2[watched] / pulls)
         if self.restricted.any():
             mean, worth = scale.shifted(mean, worth, self.audience[watched, None])
-            error = self.restricted[watched] * Learning.AUDIENCE_ERROR * step**2
+            error = self.restricted[watched] * FilterConstants.AUDIENCE_ERROR * step**2
             say = 1 / (1 + pulls * scale.information(mean[:, 0], wild) * error)
             pulls, total = pulls * say, total * say
 
@@ -127,7 +127,7 @@ class _Update:
         mean, worth = scale.shifted(mean, worth, step * move[:, None, None])
         fit = scale.log_likelihood(mean, worth, pulls[:, None], total[:, None], wild[:, None])
         best = np.where(chance > 0, fit, -np.inf).max(axis=2, keepdims=True)
-        joint = chance * np.exp(np.minimum(np.maximum(fit - best, -Learning.MOST_NATS * pulls[:, None]), 0))
+        joint = chance * np.exp(np.minimum(np.maximum(fit - best, -FilterConstants.MOST_NATS * pulls[:, None]), 0))
         marginal = joint.sum(axis=2, keepdims=True)
         moved = level.settle(move, variance, cost + (best + np.log(marginal)).sum(axis=(1, 2)), step)
         rows.chance[watched] = np.einsum("r,rah->ah", level.filters[0], joint / marginal)
@@ -195,7 +195,7 @@ class _Update:
             pairs = np.bincount(step.arm * size + step.rival * step.paired, halves, size * size).reshape(size, size)
             beliefs.pairs = pairs + pairs.T + (beliefs.pairs if len(beliefs.pairs) else 0)
             precision = beliefs.joint_precision(means, rows.worth[:, 0], rows.paired[:, 0])
-            precision += Learning.DAMPING * np.eye(size)
+            precision += FilterConstants.DAMPING * np.eye(size)
             # What solving for all arms at once adds to solving for each alone.
             along = np.linalg.solve(precision, score + applied) - (score + applied) / precision.diagonal()
             along = along if scale.linear else np.clip(along, -1, 1)
@@ -206,10 +206,10 @@ class _Update:
         scale, audience = self.scale, self.state.audience
         error, offered = self.step.audience_errors(means, audience)
         slope = np.maximum(scale.slope(means), scale.slope(scale.inverse(scale.link(means) + audience)))
-        memory = offered + min(Learning.MEMORY, 0.1 * self.beliefs.decisions)
+        memory = offered + min(FilterConstants.MEMORY, 0.1 * self.beliefs.decisions)
         change, gain = error / (slope * memory), offered / memory
         audience += change if scale.linear else np.clip(change, -1, 1)
-        if self.beliefs.unrestricted < Learning.FEW and offered.any():
+        if self.beliefs.unrestricted < FilterConstants.FEW and offered.any():
             audience -= gain * (audience @ offered / (gain @ offered + 1e-300))
 
     def _announce(self, arm: int) -> None:
@@ -217,18 +217,20 @@ class _Update:
         beliefs, scale, level = self.beliefs, self.scale, self.beliefs.level.value
         rows, top = Hypotheses(*beliefs.hypotheses[:, arm]), Hypotheses(*beliefs.hypotheses[:, arm, :1])
         before, noise = scale.inverse(self.state.settled[[arm]] + level), self.present.noise[[arm]]
-        unsure = self.state.settled_width[arm] ** 2 + Walk.LAG * beliefs.level.variance * self.present.step**2
+        unsure = (
+            self.state.settled_width[arm] ** 2 + RandomWalkConstants.LAG * beliefs.level.variance * self.present.step**2
+        )
         pulls = 1 / (1 / top.worth + unsure * scale.information(before, noise))
         apart = np.minimum(scale.divergence(top.mean, before, noise), scale.divergence(before, top.mean, noise))
-        if 2 * pulls * apart < Learning.SIGNIFICANT**2:
+        if 2 * pulls * apart < FilterConstants.SIGNIFICANT**2:
             return
-        if top.kind != Kind.LEFT_BEHIND:
+        if top.kind != ChangeKind.LEFT_BEHIND:
             # What it was after its previous change is better known now than it was then.
             beliefs.changes[np.flatnonzero(beliefs.changes[:, 0] == arm)[-1:], 3] = before
             change = [arm, top.time[0], before[0], top.mean[0]]
-            beliefs.upsets += self.state.traffic[arm] * (top.kind[0] != Kind.BACK)
+            beliefs.upsets += self.state.traffic[arm] * (top.kind[0] != ChangeKind.BACK)
             self.state.upsets[arm] = beliefs.upsets
-            beliefs.changes = np.vstack([beliefs.changes, change])[-Learning.MOST_CHANGES :]
+            beliefs.changes = np.vstack([beliefs.changes, change])[-FilterConstants.MOST_CHANGES :]
         self.state.changed[arm], beliefs.changed_at = top.time[0], beliefs.decisions
         rows.kind[rows.chance > 1e-3] = SETTLED
         if len(beliefs.pairs):

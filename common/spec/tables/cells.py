@@ -25,11 +25,11 @@ _TO_PYTHON = {
 }
 
 
-class Exact(str):
+class NumericCellText(str):
     """The text of a value that was stored as a number, and so has one reading."""
 
 
-class Numbers:
+class NumberParser:
     """The reader of cells that share a notation: a table's counts, or its means and sds."""
 
     def __init__(self, cells: Iterable[str], *, counts: bool, delimiter: str) -> None:
@@ -67,7 +67,7 @@ def _readings(cell: str) -> dict[str, float]:
     """The cell's value under each decimal mark that makes it a finite number."""
     if cell.isdecimal() and len(cell) < 20:  # the commonest cell, and much quicker without a pattern
         return dict.fromkeys(_NOTATIONS, float(cell))
-    if isinstance(cell, Exact):
+    if isinstance(cell, NumericCellText):
         return dict.fromkeys(_NOTATIONS, float(cell)) if math.isfinite(float(cell)) else {}
     readings = {}
     for mark, pattern in _NOTATIONS.items():

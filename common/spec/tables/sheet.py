@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from brigand.common.errors import InputError
-from brigand.common.spec.tables.cells import Exact
+from brigand.common.spec.tables.cells import NumericCellText
 
 # A row's place in its source, counted from 1, and its cells.
 Row = tuple[int, Sequence[Any]]
@@ -54,7 +54,7 @@ def text_of(value: Any) -> str:
     if isinstance(value, bool | np.bool_):
         return "true" if value else "false"
     if isinstance(value, int | float | np.number):
-        return Exact(value) if value == value else ""
+        return NumericCellText(value) if value == value else ""
     if isinstance(value, list | dict):
         return json.dumps(value, ensure_ascii=False, default=str)
     return "" if value is None else str(value)

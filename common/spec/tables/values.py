@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from brigand.common import limits
-from brigand.common.spec.tables.cells import Exact, Numbers
+from brigand.common.spec.tables.cells import NumberParser, NumericCellText
 from brigand.common.spec.tables.roles import TRUTH, Roles, word_of
 from brigand.common.spec.tables.sheet import Column, Sheet
 from brigand.common.spec.tables.text import normalize_name
@@ -30,7 +30,7 @@ def _task_name(cell: str) -> str:
 
 
 def _stripped(cell: str) -> str:
-    return cell if isinstance(cell, Exact) else cell.strip()
+    return cell if isinstance(cell, NumericCellText) else cell.strip()
 
 
 class Values:
@@ -109,7 +109,7 @@ class Values:
         words = TRUTH if "reward" in columns else {}
         columns = {role: column.mapped(_stripped) for role, column in columns.items()}
         cells = (cell for column in columns.values() for cell in column.values)
-        reader = Numbers(cells, counts=counts, delimiter=self._sheet.delimiter)
+        reader = NumberParser(cells, counts=counts, delimiter=self._sheet.delimiter)
         numbers = {}
         for role, column in columns.items():
             values = np.full(len(column.values), np.nan)

@@ -40,19 +40,19 @@ class Call(NamedTuple):
 
 
 @dataclass
-class Strikes:
+class FailureCount:
     count: int = 0
     # Only a call with this serial or a later one can be the next strike, or its witness.
     since: int = 0
     not_before: float = 0.0
 
 
-class Suspects:
+class FailureTracker:
     """Arms, or agents."""
 
     def __init__(self, retries: int) -> None:
         self._retries = retries
-        self.strikes: dict[int, Strikes] = {}
+        self.strikes: dict[int, FailureCount] = {}
         # For each that has worked, the latest serial at which it did.
         self.worked_at: dict[int, int] = {}
 
@@ -71,7 +71,7 @@ class Suspects:
 
     def failed(self, who: int, serial: int, witness: int, next_serial: int, now: float) -> bool:
         """`witness` is the latest serial that could be one. True if the retries have run out."""
-        strikes, proven = self.strikes.setdefault(who, Strikes()), who in self.worked_at
+        strikes, proven = self.strikes.setdefault(who, FailureCount()), who in self.worked_at
         if strikes.count and min(serial, witness) < strikes.since:
             return False
         strikes.count, strikes.since = strikes.count + 1, next_serial
@@ -90,9 +90,9 @@ class Verdict(NamedTuple):
 class CircuitBreaker:
     def __init__(self, retries: int) -> None:
         self._retries = retries
-        self.arms, self.agents = Suspects(retries), Suspects(retries)
+        self.arms, self.agents = FailureTracker(retries), FailureTracker(retries)
         # The pairs of an arm and a case that have failed, and are still to be done.
-        self.pairs: dict[tuple[int, int], Strikes] = {}
+        self.pairs: dict[tuple[int, int], FailureCount] = {}
         # By arm, the calls that worked, and the strikes of pairs that worked in the end.
         self._successes: Counter[int] = Counter()
         self._passing_failures: Counter[int] = Counter()
@@ -135,7 +135,7 @@ class CircuitBreaker:
         )
 
     def _pair_failed(self, call: Call, witness: int, next_serial: int, witnesses_left: bool) -> bool:
-        strikes = self.pairs.setdefault((call.arm, call.case), Strikes())
+        strikes = self.pairs.setdefault((call.arm, call.case), FailureCount())
         witnessed = witness >= strikes.since
         if witnessed or not witnesses_left or not strikes.count:
             strikes.count, strikes.since = strikes.count + 1, next_serial
@@ -148,7 +148,7 @@ class CircuitBreaker:
         del self.pairs[call.arm, call.case]
         return True
 
-    def has_witness(self, rank: int, strikes: Strikes) -> bool:
+    def has_witness(self, rank: int, strikes: FailureCount) -> bool:
         """Whether a failure on this agent, of an arm or pair with these strikes, would now count."""
         return self.agents.worked_at.get(rank, -1) >= strikes.since
 

@@ -15,10 +15,10 @@ from brigand.proto.search_pb2 import CallsState, LeaseReply, LeaseRequest, Lease
 from brigand.proto.stored_pb2 import Failures, Member
 from brigand.server.coordinators.base import Records
 from brigand.server.coordinators.calls.breaker import BreakerConstants, Call
+from brigand.server.coordinators.calls.call_sources import CallSource, UnclaimedRewards, unclaimed
 from brigand.server.coordinators.calls.dispatcher import Dispatcher, Outcomes
 from brigand.server.coordinators.calls.facts import failure_bias_note
 from brigand.server.coordinators.calls.log import PROBE, REUSE, CallLog
-from brigand.server.coordinators.calls.supply import RewardBank, Supply, unclaimed
 from brigand.server.coordinators.rounds import RoundsCoordinator
 
 # A shorter outage is not worth a word. Agents that are still to come get this long to show that the function works.
@@ -37,7 +37,7 @@ class CallsCoordinator(RoundsCoordinator):
         self.log, self.calls = CallLog(records), CallsState.FromString(records.get("calls/state", b""))
         self.tracebacks = Tracebacks.FromString(records.get("calls/tracebacks", b"")).tracebacks
         self._failures = Failures.FromString(records.get("failures", b""))
-        self._bank: RewardBank | None = None
+        self._bank: UnclaimedRewards | None = None
         self._notices: list[str] = []
         self._outage_since: float | None = None
         self._failed_here, self._first_failure_at = 0, math.inf
@@ -80,11 +80,11 @@ class CallsCoordinator(RoundsCoordinator):
         return usable
 
     @property
-    def supply(self) -> Supply:
+    def supply(self) -> CallSource:
         return self.bank
 
     @property
-    def bank(self) -> RewardBank:
+    def bank(self) -> UnclaimedRewards:
         if self._bank is None:
             leased = [
                 each.case for held in self.dispatcher.leases.values() for each in held.values() if each.kind == REUSE
@@ -94,7 +94,7 @@ class CallsCoordinator(RoundsCoordinator):
             replaying = seated.union(range(self.run.next_rank, self.settings.agents)) if first else set()
             replaying -= set(recent["rank"][recent["kind"] != REUSE].tolist())
             free = unclaimed(self.log, first, seated, self._handed_in, leased)
-            self._bank = RewardBank(self.log, len(self.definition.arms), free, replaying)
+            self._bank = UnclaimedRewards(self.log, len(self.definition.arms), free, replaying)
         return self._bank
 
     def _handed_in(self, ranks: Array, arms: Array) -> Array:

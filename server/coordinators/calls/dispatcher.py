@@ -12,8 +12,8 @@ from brigand.common.stats.evidence import Array
 from brigand.common.stats.reward_models import RewardModel
 from brigand.proto.search_pb2 import LeaseRequest, Leases
 from brigand.server.coordinators.calls.breaker import Call, CircuitBreaker
+from brigand.server.coordinators.calls.call_sources import CallSource, Lease
 from brigand.server.coordinators.calls.log import CALL, GIVEN_UP, PROBE, REUSE, ROW
-from brigand.server.coordinators.calls.supply import Lease, Supply
 
 # An agent that has just had a probe leaves the next to others for this long.
 TURN_S = 0.3
@@ -74,7 +74,7 @@ class Dispatcher:
             if applies:
                 raise InputError(f"the request was refused: {fault}")
 
-    def settle(self, rank: int, request: LeaseRequest, supply: Supply, now: float) -> Outcomes:
+    def settle(self, rank: int, request: LeaseRequest, supply: CallSource, now: float) -> Outcomes:
         """Outcomes that are not of this agent's leases are repeats, and change nothing."""
         held, outcomes = self.leases.get(rank, {}), Outcomes(np.zeros(0, ROW))
         rows: list[tuple[float, ...]] = []
@@ -93,7 +93,7 @@ class Dispatcher:
         self.give_back(rank, request.returned[:], supply)
         return outcomes
 
-    def _failed(self, call: Call, cause: str, outcomes: Outcomes, supply: Supply, now: float) -> bool:
+    def _failed(self, call: Call, cause: str, outcomes: Outcomes, supply: CallSource, now: float) -> bool:
         witnesses_left = call.case < 0 or bool(len(self._controls(supply)))
         verdict = self.breaker.failed(call, self.next_serial, now, witnesses_left=witnesses_left)
         if verdict.arm_broken:
@@ -104,7 +104,7 @@ class Dispatcher:
             self.retries.setdefault(call.arm, []).append(call.case)
         return verdict.case_given_up
 
-    def give_back(self, rank: int, serials: list[int], supply: Supply) -> None:
+    def give_back(self, rank: int, serials: list[int], supply: CallSource) -> None:
         held = self.leases.get(rank, {})
         for serial in reversed(serials):
             if (lease := held.pop(serial, None)) is None:
@@ -120,7 +120,7 @@ class Dispatcher:
         self.breaker.arms.strikes.pop(arm, None)
 
     def grant(
-        self, rank: int, room: int, asked: list[int], supply: Supply, set_aside: Iterable[int], now: float
+        self, rank: int, room: int, asked: list[int], supply: CallSource, set_aside: Iterable[int], now: float
     ) -> None:
         breaker, held = self.breaker, self.leases.setdefault(rank, {})
         if breaker.is_open:
@@ -151,7 +151,7 @@ class Dispatcher:
                 self._probes[serial] = Call(serial, rank, lease.arm, lease.case)
         self.next_serial += len(leases)
 
-    def _second_tries(self, rank: int, supply: Supply, now: float) -> Iterator[Lease]:
+    def _second_tries(self, rank: int, supply: CallSource, now: float) -> Iterator[Lease]:
         """The suspect arms and failed pairs for which this agent has a witness."""
         breaker, probed = self.breaker, {call.arm for call in self._probes.values()}
         for arm in breaker.arms.due(now):
@@ -168,7 +168,7 @@ class Dispatcher:
             del self.retries[arm]
         return case
 
-    def _probe_of(self, arm: int, supply: Supply) -> list[Lease]:
+    def _probe_of(self, arm: int, supply: CallSource) -> list[Lease]:
         if (case := supply.fresh(arm)) is None and arm in self.retries:
             case = self._retry(arm, self.retries[arm][0])
         if case is None:
@@ -183,13 +183,13 @@ class Dispatcher:
         latest = breaker.last_success.serial if breaker.last_success else -1
         return any(breaker.agents.strikes[rank].since > latest for rank in breaker.agents.due(now))
 
-    def _controls(self, supply: Supply) -> Array:
+    def _controls(self, supply: CallSource) -> Array:
         """The arms whose next call should work if any does."""
         able = self._usable() & supply.has_fresh()
         able[list(self.breaker.arms)] = False
         return np.flatnonzero(able)
 
-    def _control(self, supply: Supply) -> list[Lease]:
+    def _control(self, supply: CallSource) -> list[Lease]:
         """Half the time the arm that last worked, and otherwise any, in case that one has broken since."""
         arms, last = self._controls(supply), self.breaker.last_success
         if not len(arms):
@@ -199,11 +199,11 @@ class Dispatcher:
         untried = arms[~np.isin(arms, list(self.breaker.arms.strikes))]
         return self._probe_of(int(self._rng.choice(untried if len(untried) else arms)), supply)
 
-    def _last_resort(self, supply: Supply) -> list[Lease]:
+    def _last_resort(self, supply: CallSource) -> list[Lease]:
         arms = [arm for arm in {*self.breaker.arms.strikes, *self.retries} if self._usable()[arm]]
         return self._probe_of(int(self._rng.choice(arms)), supply) if arms else []
 
-    def _outage_probe(self, rank: int, supply: Supply, now: float) -> list[Lease]:
+    def _outage_probe(self, rank: int, supply: CallSource, now: float) -> list[Lease]:
         breaker = self.breaker
         if breaker.last_success is None:
             due = not self.leases[rank]
@@ -215,7 +215,7 @@ class Dispatcher:
         breaker.probed(now)
         return self._control(supply) or self._last_resort(supply)
 
-    def _agent_probe(self, rank: int, supply: Supply, now: float) -> list[Lease]:
+    def _agent_probe(self, rank: int, supply: CallSource, now: float) -> list[Lease]:
         """A call of the arm that has last worked elsewhere; or of any, if there is no other agent."""
         strikes, last = self.breaker.agents.strikes[rank], self.breaker.last_success
         if self.leases[rank] or strikes.not_before > now:

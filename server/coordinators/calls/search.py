@@ -8,8 +8,8 @@ from itertools import chain
 import numpy as np
 
 from brigand.common import limits
-from brigand.common.algorithms.search.paired import PairedFit, Results
-from brigand.common.algorithms.search.planner import Plan, Planner, Standing
+from brigand.common.algorithms.search.paired import CaseRewards, PairedFit
+from brigand.common.algorithms.search.planner import ArmBudgets, Plan, Planner
 from brigand.common.algorithms.search.schedule import CaseOrder, NoCases
 from brigand.common.results import Result
 from brigand.common.results_builder import Estimates
@@ -19,10 +19,10 @@ from brigand.proto.experiment_pb2 import Definition
 from brigand.proto.rounds_pb2 import JoinRequest, Welcome
 from brigand.proto.stored_pb2 import Member
 from brigand.server.coordinators.base import Records
+from brigand.server.coordinators.calls.call_sources import CallSource, Lease
 from brigand.server.coordinators.calls.coordinator import CallsCoordinator
 from brigand.server.coordinators.calls.facts import paired_estimates, paired_facts
 from brigand.server.coordinators.calls.log import CALL, GIVEN_UP, ROW
-from brigand.server.coordinators.calls.supply import Lease, Supply
 
 # The arms of a step are leased in at most about this many turns.
 TURNS = 2_000
@@ -30,7 +30,7 @@ _UNPLANNED = Plan(np.zeros(0))
 
 
 class SearchCoordinator(CallsCoordinator):
-    """On simulated rewards it plays rounds, as its base class does. On real or recorded ones it is its own `Supply`.
+    """On simulated rewards it plays rounds, as its base does. On real or recorded ones it is its own `CallSource`.
 
     Invariants: the calls stored and leased never exceed the budget; and it ends only with no call under way, since
     the slow ones may be the bad ones.
@@ -67,7 +67,7 @@ class SearchCoordinator(CallsCoordinator):
         return 0 if self._takes_leases else super().awaited
 
     @property
-    def supply(self) -> Supply:
+    def supply(self) -> CallSource:
         return self
 
     @property
@@ -97,7 +97,7 @@ class SearchCoordinator(CallsCoordinator):
             if len(self.log.causes) and counts.any():
                 rewards = np.where(counts, rewards, self.worst_reward())
                 counts[first:] |= rows["kind"][first:] == GIVEN_UP
-            results = Results(rows["arm"][counts].astype(int), rows["case"][counts], rewards[counts])
+            results = CaseRewards(rows["arm"][counts].astype(int), rows["case"][counts], rewards[counts])
             self._fitted = len(self.log), PairedFit(model, results, len(self.definition.arms), cases)
         return self._fitted[1]
 
@@ -178,7 +178,7 @@ class SearchCoordinator(CallsCoordinator):
         size = max(min(max(self.planner.step_size(self.spent, int(usable.sum())), least), left), 1)
         # A budget beyond every arm on every case would never be seen to run down.
         gone = self.spent + dispatcher.outstanding - self.calls.first_row
-        standing = Standing(usable, order.given, room, gone / max(gone + min(left, order.room.sum()), 1))
+        standing = ArmBudgets(usable, order.given, room, gone / max(gone + min(left, order.room.sum()), 1))
         self._plan = self.planner.plan(fit.evidence if fit else self.totals, standing, size, fit)
         self._planned_at = len(self.log)
         if (wanted := self._plan.pulls) is None or left <= 0:

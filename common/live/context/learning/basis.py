@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from brigand.common.live.context.encoding import ELIGIBLE, MAX_NUMBER
-from brigand.common.live.context.table import ContextTable
+from brigand.common.live.context.table import RewardsByContext
 from brigand.common.stats.evidence import Array
 
 # An absent feature reads as this, below every number. The ramps that tell only whether it is there follow.
@@ -30,7 +30,7 @@ RAMP = np.dtype(
 )
 
 
-class Sizes:
+class BasisConstants:
     # Arms times columns squared, which is the size of the statistics and the cost of a decision.
     CELLS = 2**20
     MOST_COLUMNS = 256
@@ -51,7 +51,7 @@ class Sizes:
 
 
 def most_columns(arms: int) -> int:
-    return min(int((Sizes.CELLS / max(arms, 1)) ** 0.5), Sizes.MOST_COLUMNS)
+    return min(int((BasisConstants.CELLS / max(arms, 1)) ** 0.5), BasisConstants.MOST_COLUMNS)
 
 
 @dataclass(frozen=True)
@@ -68,9 +68,9 @@ class Basis:
         return cls(np.empty(0, RAMP), np.empty(0), np.empty((0, 0)), np.empty((0, 0)), np.empty(0))
 
     @classmethod
-    def of(cls, seen: ContextTable, columns: int) -> "Basis":
+    def of(cls, seen: RewardsByContext, columns: int) -> "Basis":
         """A basis of at most so many columns for these contexts."""
-        landmarks = min(Sizes.LANDMARKS, columns // 3)
+        landmarks = min(BasisConstants.LANDMARKS, columns // 3)
         ramps = _wanted_ramps(np.empty(0, RAMP), seen)
         ramps = ramps[np.argsort(-ramps["usage"], kind="stable")[: columns - 1 - landmarks]]
         ramps = ramps[np.argsort(ramps["feature"], kind="stable")]
@@ -88,7 +88,7 @@ class Basis:
         if (features := len(set(feature[varies].tolist()))) < 2:
             return basis
         return basis._with_kernel(
-            heights * ramps["scale"], weights, varies * Sizes.KERNEL_PRECISION / features, landmarks
+            heights * ramps["scale"], weights, varies * BasisConstants.KERNEL_PRECISION / features, landmarks
         )
 
     def _with_ramps(self, ramps: NDArray[np.void]) -> "Basis":
@@ -104,7 +104,7 @@ class Basis:
         scale = (weights @ ((columns - mean) ** 2).sum(axis=1) + 0.01) ** -0.5
         return replace(basis, whitening=whitening * scale, kernel_mean=mean * scale)
 
-    def extended(self, seen: ContextTable, outcomes: float, columns: int) -> tuple["Basis", Array]:
+    def extended(self, seen: RewardsByContext, outcomes: float, columns: int) -> tuple["Basis", Array]:
         """With ramps for what is new in these contexts, in place of the least used if there is no room.
 
         They are a sample of so many `outcomes`. Also gives each column's number in this basis, or -1 for a new one.
@@ -112,7 +112,7 @@ class Basis:
         """
         visits, known = seen.visits(), self.ramps.copy()
         recent = visits @ (self.readings(seen)[:, self.slot_of_ramp] > ABSENT) / max(visits.sum(), 1)
-        known["usage"] += (recent - known["usage"]) * outcomes / (Sizes.USAGE_MEMORY + outcomes)
+        known["usage"] += (recent - known["usage"]) * outcomes / (BasisConstants.USAGE_MEMORY + outcomes)
         ramps = np.concatenate([known, _wanted_ramps(known, seen)])
         # A ramp gives way only to one that is used twice as much, lest two take turns.
         claim = ramps["usage"] * np.where(np.arange(len(ramps)) < len(known), 2, 1)
@@ -137,7 +137,7 @@ class Basis:
     def slot_of_ramp(self) -> Array:
         return np.unique(self.ramps["key"], return_inverse=True)[1]
 
-    def readings(self, seen: ContextTable) -> Array:
+    def readings(self, seen: RewardsByContext) -> Array:
         """For each context, the value under each key. The last slot takes all that has no ramp."""
         owners, entries = seen.entries
         keys, known = keys_of(entries), np.array([*self.slots, np.inf])
@@ -147,10 +147,10 @@ class Basis:
         readings[owners, slots] = entries["value"]
         return readings
 
-    def heights(self, seen: ContextTable) -> Array:
+    def heights(self, seen: RewardsByContext) -> Array:
         return self._heights(self.readings(seen))
 
-    def columns(self, seen: ContextTable) -> Array:
+    def columns(self, seen: RewardsByContext) -> Array:
         """A row for each context."""
         return self.columns_of(self.readings(seen))
 
@@ -179,14 +179,14 @@ def keys_of(entries: NDArray[np.void]) -> Array:
     return np.where(entries["feature"] & 1, entries["value"], entries["feature"])
 
 
-def _wanted_ramps(known: NDArray[np.void], seen: ContextTable) -> NDArray[np.void]:
+def _wanted_ramps(known: NDArray[np.void], seen: RewardsByContext) -> NDArray[np.void]:
     """Ramps for what these contexts often hold, and the known ramps do not tell."""
     (owners, entries), visits = seen.entries, seen.visits()
     keys, first, which = np.unique(keys_of(entries), return_index=True, return_inverse=True)
     counts, total = np.bincount(which, visits[owners], len(keys)), visits.sum()
-    common = np.flatnonzero(counts >= max(Sizes.LEAST_COUNT, Sizes.LEAST_SHARE * total))
+    common = np.flatnonzero(counts >= max(BasisConstants.LEAST_COUNT, BasisConstants.LEAST_SHARE * total))
     features = entries["feature"][first[common]]
-    each = int(np.clip(Sizes.RAMPS // max((features % 2 == 0).sum(), 1), 1, Sizes.MOST_RAMPS_EACH))
+    each = int(np.clip(BasisConstants.RAMPS // max((features % 2 == 0).sum(), 1), 1, BasisConstants.MOST_RAMPS_EACH))
     known_keys, wanted = set(known["key"].tolist()), []
     for number, feature in zip(common.tolist(), features.tolist(), strict=True):
         key, share = int(keys[number]), counts[number] / total
@@ -204,17 +204,23 @@ def _spans(
 ) -> list[tuple[float, float]]:
     """The start and width of each new ramp for a number, which is present in this share of contexts."""
     sloped, spans = known[np.abs(known["start"]) < MAX_NUMBER], []
-    if len(sloped) == len(known) and share < 1 - Sizes.TAIL:
+    if len(sloped) == len(known) and share < 1 - BasisConstants.TAIL:
         spans.append(IS_ABSENT if len(known) else IS_PRESENT)
     if not len(sloped):
-        knots = sorted(set(_quantiles(values, weights, np.linspace(Sizes.TAIL, 1 - Sizes.TAIL, count + 1)).tolist()))
+        knots = sorted(
+            set(
+                _quantiles(
+                    values, weights, np.linspace(BasisConstants.TAIL, 1 - BasisConstants.TAIL, count + 1)
+                ).tolist()
+            )
+        )
         spans += [(start, end - start) for start, end in pairwise(knots)]
-    elif len(sloped) < 2 * Sizes.MOST_RAMPS_EACH:
-        ends, most = [*sloped["start"], *sloped["start"] + sloped["width"]], Sizes.OUT_OF_RANGE * weights.sum()
+    elif len(sloped) < 2 * BasisConstants.MOST_RAMPS_EACH:
+        ends, most = [*sloped["start"], *sloped["start"] + sloped["width"]], BasisConstants.OUT_OF_RANGE * weights.sum()
         if weights @ (values > max(ends)) > most:
-            spans.append((max(ends), _quantiles(values, weights, 1 - Sizes.TAIL) - max(ends)))
+            spans.append((max(ends), _quantiles(values, weights, 1 - BasisConstants.TAIL) - max(ends)))
         if weights @ (values < min(ends)) > most:
-            spans.append((min(ends), _quantiles(values, weights, Sizes.TAIL) - min(ends)))
+            spans.append((min(ends), _quantiles(values, weights, BasisConstants.TAIL) - min(ends)))
     # Dividing by anything narrower could overflow.
     return [(start, width) for start, width in spans if abs(width) > 1 / MAX_NUMBER]
 

@@ -13,7 +13,7 @@ from brigand.common.stats.evidence import Array
 PERIODS_PER_WINDOW = 16
 
 
-class Detection:
+class DetectorConstants:
     # How many decisions each sum looks back.
     MEMORIES = 16.0 * 4 ** np.arange(7)
     # In standard errors. An arm at 99% that starts to fail every call gets there in 13 calls.
@@ -54,7 +54,10 @@ class Detector:
 
     @classmethod
     def empty(cls, arms: int) -> Self:
-        errors, unripe = np.zeros((4, arms, len(Detection.MEMORIES))), np.zeros((4, arms, PERIODS_PER_WINDOW + 2))
+        errors, unripe = (
+            np.zeros((4, arms, len(DetectorConstants.MEMORIES))),
+            np.zeros((4, arms, PERIODS_PER_WINDOW + 2)),
+        )
         return cls(errors, np.full(arms, np.inf), unripe, np.zeros(1, np.int64), np.full(arms, -1))
 
     def taken(self, arms: Array) -> "Detector":
@@ -70,7 +73,7 @@ class Detector:
 
     @classmethod
     def decode(cls, data: bytes) -> Self:
-        numbers, split = np.frombuffer(data, "<f8"), 4 * len(Detection.MEMORIES)
+        numbers, split = np.frombuffer(data, "<f8"), 4 * len(DetectorConstants.MEMORIES)
         table = numbers[1:].reshape(-1, split + 4 * (PERIODS_PER_WINDOW + 2) + 2).copy()
         errors, unripe = (
             part.reshape(len(table), 4, -1).swapaxes(0, 1) for part in (table[:, :split], table[:, split:-2])
@@ -93,7 +96,7 @@ class Detector:
     def _add_ripe(self, errors: Array) -> None:
         """A batch is taken to be spread evenly over its decisions."""
         if (count := errors[0].sum()) > 0:
-            age = count / Detection.MEMORIES
+            age = count / DetectorConstants.MEMORIES
             self.errors = self.errors * np.exp(-age) + errors[:, :, None] * (-np.expm1(-age) / age)
             self.fallen_for = self.fallen_for + count
 
@@ -101,7 +104,7 @@ class Detector:
         """By arm and memory, in standard errors. The errors' own squares count, so no one outlier scores over √2."""
         count, total, squares, doubt = self.errors
         noise = np.maximum(count * fit.noise[:, None], squares / 2)
-        scores = total / np.sqrt(noise + Detection.CORRELATION * doubt**2 + 1e-300)
+        scores = total / np.sqrt(noise + DetectorConstants.CORRELATION * doubt**2 + 1e-300)
         if self.period[0]:
             # Rewards still to come make predictions too low, so a rise means something only after a fall.
             scores[np.isinf(self.fallen_for)[:, None] & (scores > 0)] = 0
@@ -110,35 +113,40 @@ class Detector:
     def change(self, scores: Array, fit: Fit) -> Change | None:
         # Rewards can come without their decisions.
         sizes = np.abs(scores) * (self.errors[0] >= 1)
-        if sizes.max() < Detection.THRESHOLD:
+        if sizes.max() < DetectorConstants.THRESHOLD:
             return None
         # The shortest memory that shows it is the least diluted by what came before.
         arm = int(sizes.max(axis=1).argmax())
-        memory = (sizes[arm] >= Detection.THRESHOLD - 1).argmax()
+        memory = (sizes[arm] >= DetectorConstants.THRESHOLD - 1).argmax()
         count, total, _, _ = self.errors[:, arm, memory]
         others, their_total, their_squares, _ = np.delete(self.errors[:, :, memory], arm, axis=1).sum(axis=1)
         size, agreement = float(total / count), their_total * np.sign(total)
-        if agreement > max(Detection.AGREEMENT * others * abs(size), np.sqrt(2 * abs(their_squares))):
+        if agreement > max(DetectorConstants.AGREEMENT * others * abs(size), np.sqrt(2 * abs(their_squares))):
             return Change(arm, size, "all")
-        return Change(arm, size, "own" if others * size**2 > Detection.THRESHOLD**2 * fit.noise[arm] else "unknown")
+        return Change(
+            arm, size, "own" if others * size**2 > DetectorConstants.THRESHOLD**2 * fit.noise[arm] else "unknown"
+        )
 
     def follow(self, change: Change, fit: Fit, sums: Sums, groups: int) -> None:
         """Move the arm's sums to what `fit` predicted plus the change, and forget what the change puts in doubt."""
         arm, size, constant = change.arm, change.size, np.eye(1, sums.gram.shape[1])[0]
-        level, context = constant * size**2, (1 - constant) * Detection.CONTEXT_DRIFT * size**2 / max(groups - 1, 1)
+        level, context = (
+            constant * size**2,
+            (1 - constant) * DetectorConstants.CONTEXT_DRIFT * size**2 / max(groups - 1, 1),
+        )
         # Arms that each fall in the contexts where they led look like a fall of all, so that too loosens the weights.
         doubted = [arm] if change.whose == "own" else list(range(len(fit.noise)))
         usual, mean = np.append(1, sums.gram[arm, 0, 1:] / max(sums.counts[arm], 1)), fit.averages[arm] + size
         if change.whose != "all":
             sums.shift(arm, constant * (mean - sums.moments[arm, 0] / max(sums.counts[arm], 1e-9)))
         for each in doubted:
-            drift = 0 if change.whose == "all" else Detection.LEVEL_DRIFT if each == arm else 1
+            drift = 0 if change.whose == "all" else DetectorConstants.LEVEL_DRIFT if each == arm else 1
             sums.loosen(each, (context + drift * level) / fit.noise[each])
         self.errors[:, doubted] = self.unripe[:, doubted] = 0
         if self.period[0]:
             self.ignored_until[doubted] = self.period[0]
         if change.whose != "all" and size < 0:
-            count = np.full(1, Detection.FALL_OUTCOMES)
+            count = np.full(1, DetectorConstants.FALL_OUTCOMES)
             sums.add(arm, usual[None], count, count * mean, count * (mean**2 + fit.noise[arm]))
             self.fallen_for[arm] = 0
         elif change.whose != "all" and np.isfinite(self.fallen_for[arm]):
@@ -148,9 +156,10 @@ class Detector:
     def probes(self, scores: Array) -> Array:
         """Each arm's least share. It moves by doubling, so that it is seldom a reason to draw decisions afresh."""
         # The odds of a recovery grow as exp(score² / 2).
-        hope = np.floor(scores.max(axis=1).clip(0, Detection.THRESHOLD) ** 2 / 2 / np.log(2))
-        fading = np.floor(np.log2(1 + self.fallen_for / Detection.FALLEN_MEMORY) / 2)
-        fallen = Detection.FALLEN_PROBES * 2 ** (hope - fading)
+        hope = np.floor(scores.max(axis=1).clip(0, DetectorConstants.THRESHOLD) ** 2 / 2 / np.log(2))
+        fading = np.floor(np.log2(1 + self.fallen_for / DetectorConstants.FALLEN_MEMORY) / 2)
+        fallen = DetectorConstants.FALLEN_PROBES * 2 ** (hope - fading)
         return np.asarray(
-            Detection.PROBES / max(len(fallen), 1) + fallen / max(1, fallen.sum() / Detection.MOST_PROBES)
+            DetectorConstants.PROBES / max(len(fallen), 1)
+            + fallen / max(1, fallen.sum() / DetectorConstants.MOST_PROBES)
         )

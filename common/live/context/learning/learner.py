@@ -7,15 +7,15 @@ import numpy as np
 from brigand.common.live.context.learning.basis import Basis, most_columns
 from brigand.common.live.context.learning.changes import PERIODS_PER_WINDOW, Change
 from brigand.common.live.context.learning.errors import Assessment, Stretch
-from brigand.common.live.context.learning.knowledge import CHANGE, Knowledge
-from brigand.common.live.context.learning.regression import Fit, Spreads, fit
+from brigand.common.live.context.learning.learner_state import CHANGE, LearnerState
+from brigand.common.live.context.learning.regression import Fit, VarianceComponents, fit
 from brigand.common.live.context.learning.sums import Sums
-from brigand.common.live.context.table import MOST_LABELS, ContextTable, merged
+from brigand.common.live.context.table import MOST_LABELS, RewardsByContext, merged
 from brigand.common.live.tally import TICK_S
 from brigand.common.stats.evidence import Array
 
 
-class Learning:
+class LearnerConstants:
     # Rows are taken in when the arms' outcomes have grown by this share on average. Half of it makes a twentieth fewer
     # errors, for twice the fits. They wait no longer than any of the other limits.
     GROWTH = 0.1
@@ -44,19 +44,19 @@ class ContextLearner:
     """Invariant: each row that was added is in `known` or in `waiting`, and `_fit`, if set, is that of `known`."""
 
     def __init__(self, window: float, snapshot: bytes = b"") -> None:
-        self.known = known = Knowledge.decode(snapshot) if snapshot else Knowledge()
+        self.known = known = LearnerState.decode(snapshot) if snapshot else LearnerState()
         self._window = window
         # What silence should count as. `known` takes it up when it next starts its sums afresh.
         self.silence = known.silence
-        self.waiting: list[ContextTable] = []
+        self.waiting: list[RewardsByContext] = []
         # Counts the changes to `known`, but for those to its detector's sums.
         self.revision = 0
         self._snapshot, self._snapshot_revision = snapshot, 0 if snapshot else -1
         # For each arm, how many outcomes are waiting.
         self._growth: Array
-        self._unchecked: list[ContextTable] = []
+        self._unchecked: list[RewardsByContext] = []
         # With the spreads for the next.
-        self._fit: tuple[Fit, Spreads] | None = None
+        self._fit: tuple[Fit, VarianceComponents] | None = None
         self._forget_waiting()
         self.set_arms(known.arms)
 
@@ -103,14 +103,14 @@ class ContextLearner:
     def noisiness(self) -> Array:
         return self.known.record.noisiness(self.fit)
 
-    def _fitted(self) -> tuple[Fit, Spreads]:
+    def _fitted(self) -> tuple[Fit, VarianceComponents]:
         if self._fit is None:
             self._fit = fit(self.known.sums, self.known.basis.groups, self.known.spreads)
         return self._fit
 
     @property
     def _on_trial(self) -> bool:
-        return self.known.outcomes < Learning.TRIAL * len(self.known.arms)
+        return self.known.outcomes < LearnerConstants.TRIAL * len(self.known.arms)
 
     @property
     def weight(self) -> float:
@@ -128,14 +128,16 @@ class ContextLearner:
     @property
     def review_decisions(self) -> int:
         """After how many more decisions it may have something to learn."""
-        return int(min(max(Learning.GROWTH / 2 * self.known.outcomes, 8), Learning.MOST_WAITING_ROWS / 2))
+        return int(
+            min(max(LearnerConstants.GROWTH / 2 * self.known.outcomes, 8), LearnerConstants.MOST_WAITING_ROWS / 2)
+        )
 
-    def add(self, table: ContextTable, now: float) -> None:
+    def add(self, table: RewardsByContext, now: float) -> None:
         labels = {key: text for key, text in table.labels.items() if key not in self.labels}
         if len(self.labels) < MOST_LABELS:
             self.labels |= labels
         if not len(table):
-            self.waiting += [table] if labels and len(self.waiting) < Learning.MOST_WAITING_TABLES else []
+            self.waiting += [table] if labels and len(self.waiting) < LearnerConstants.MOST_WAITING_TABLES else []
             return
         self.waiting.append(table)
         self._unchecked.append(table)
@@ -146,7 +148,10 @@ class ContextLearner:
             # A late reward is as much news as the decisions that it takes to earn it.
             news = np.maximum(news, np.abs(total / mean))
         self._growth += np.bincount(arms, news * wanted, len(self._growth))
-        if self._waiting_rows >= Learning.MOST_WAITING_ROWS or len(self.waiting) >= Learning.MOST_WAITING_TABLES:
+        if (
+            self._waiting_rows >= LearnerConstants.MOST_WAITING_ROWS
+            or len(self.waiting) >= LearnerConstants.MOST_WAITING_TABLES
+        ):
             self.refresh(now, force=True)
 
     def refresh(self, now: float, *, force: bool = False) -> None:
@@ -158,9 +163,9 @@ class ContextLearner:
         if not (
             force
             or change
-            or np.log1p(self._growth / (known.sums.counts + 10)).mean() >= Learning.GROWTH
-            or self._growth.sum() >= Learning.MOST_WAITING_OUTCOMES
-            or now - known.updated >= Learning.LONGEST_WAIT_S
+            or np.log1p(self._growth / (known.sums.counts + 10)).mean() >= LearnerConstants.GROWTH
+            or self._growth.sum() >= LearnerConstants.MOST_WAITING_OUTCOMES
+            or now - known.updated >= LearnerConstants.LONGEST_WAIT_S
         ):
             return
         earlier, spreads = self._fitted()
@@ -174,26 +179,26 @@ class ContextLearner:
     def unlabelled(self) -> list[int]:
         """The features and values that need their text. One that is rare, as an id or an address is, gets none."""
         ramps = self.known.basis.ramps
-        common = ramps["usage"] * self.known.outcomes >= Learning.LABELLED_COUNT
+        common = ramps["usage"] * self.known.outcomes >= LearnerConstants.LABELLED_COUNT
         return list({*ramps["feature"].tolist(), *ramps["key"][common].tolist()} - self.known.sample.labels.keys())
 
     def numbers_of(self, keys: Array) -> Array:
         """Of the arms with these keys. An unknown key gets some other arm's."""
         return np.asarray(self._order[self.known.arms.searchsorted(keys, sorter=self._order) % len(self._order)])
 
-    def _arms_of(self, table: ContextTable) -> tuple[Array, Array]:
+    def _arms_of(self, table: RewardsByContext) -> tuple[Array, Array]:
         """Each row's arm, and whether the row is wanted: its arm is in play, and has not changed since."""
         keys, rows = self.known.arms, table.rows
         arms = self.numbers_of(rows["arm"])
         return arms, (keys[arms] == rows["arm"]) & (rows["period"] > self.known.detector.ignored_until[arms])
 
-    def _stretch(self, table: ContextTable, columns: Array) -> Stretch:
+    def _stretch(self, table: RewardsByContext, columns: Array) -> Stretch:
         (arms, wanted), contexts = self._arms_of(table), table.rows["context"]
         counts, totals, squares = np.array(table.scores(self.known.silence)) * wanted
         predicted, levels = (columns @ self.fit.weights.T)[contexts, arms], (columns @ self.fit.level)[contexts]
         return Stretch(arms, counts, totals, squares, predicted, levels)
 
-    def _detect(self, table: ContextTable, now: float) -> Change | None:
+    def _detect(self, table: RewardsByContext, now: float) -> Change | None:
         detector, columns = self.known.detector, self.known.basis.columns(table)
         stretch, doubt = self._stretch(table, columns), np.zeros(len(table))
         for arm in set(stretch.arms.tolist()):
@@ -214,20 +219,20 @@ class ContextLearner:
             return
         key, before = known.arms[change.arm], earlier.averages[change.arm]
         noticed = np.array([(key, now, before, before + change.size)], CHANGE)
-        known.changes = np.append(known.changes, noticed)[-Learning.CHANGES_KEPT :]
-        if known.basis_outcomes < Learning.LAST_BASIS:
+        known.changes = np.append(known.changes, noticed)[-LearnerConstants.CHANGES_KEPT :]
+        if known.basis_outcomes < LearnerConstants.LAST_BASIS:
             # A new basis would bring back what has just been forgotten. The rows stay, as visitors of no arm.
             rows = known.sample.rows.copy()
             rows["arm"][rows["arm"] == key] = 0
             known.sample = replace(known.sample, rows=rows)
 
-    def _take_in(self, table: ContextTable, *, steady: bool) -> None:
+    def _take_in(self, table: RewardsByContext, *, steady: bool) -> None:
         known, columns = self.known, self.known.basis.columns(table)
         if known.basis_outcomes:
             stretch = self._stretch(table, columns)
             known.record.weigh(stretch, self.fit, known.sums.variance, on_trial=self._on_trial)
             # The errors for an arm that is hardly known are only ignorance.
-            moved = known.record.add(stretch.only(known.sums.raw[stretch.arms, 0] >= Learning.TRIAL), self.fit)
+            moved = known.record.add(stretch.only(known.sums.raw[stretch.arms, 0] >= LearnerConstants.TRIAL), self.fit)
             # Under a window, decisions and their rewards may come in different stretches, and in either order.
             if steady and not self._window and moved.any():
                 self._move_level(moved)
@@ -238,33 +243,35 @@ class ContextLearner:
         named = {*known.basis.ramps["feature"].tolist(), *known.basis.slots}
         known.sample = replace(known.sample, labels={key: text for key, text in labels.items() if key in named})
 
-        known.sums.decay(0.5 ** (count / Learning.HALF_LIFE))
+        known.sums.decay(0.5 ** (count / LearnerConstants.HALF_LIFE))
         arms, wanted = self._arms_of(table)
         contexts, scores = table.rows["context"], np.array(table.scores(known.silence))
         for arm in np.unique(arms[wanted]).tolist():
             rows = np.flatnonzero(wanted & (arms == arm))
             known.sums.add(arm, columns[contexts[rows]], *scores[:, rows])
 
-    def _update_basis(self, table: ContextTable) -> ContextTable | None:
+    def _update_basis(self, table: RewardsByContext) -> RewardsByContext | None:
         """If the columns have changed, returns the rows that the sums now lack."""
         known, arms = self.known, len(self.known.arms)
         if known.silence != self.silence and known.sums.mean < 0:
             # Silence was given its value before the rewards' size was known, and has turned out to be no loss.
             known.basis_outcomes = 0
-        if known.basis_outcomes < Learning.LAST_BASIS:
+        if known.basis_outcomes < LearnerConstants.LAST_BASIS:
             known.sample = merged([known.sample, table])
-            if known.outcomes < max(min(2 * known.basis_outcomes, Learning.LAST_BASIS), Learning.FIRST_BASIS):
-                known.sample = _some_of(known.sample, 4 * Learning.LAST_BASIS)
+            if known.outcomes < max(
+                min(2 * known.basis_outcomes, LearnerConstants.LAST_BASIS), LearnerConstants.FIRST_BASIS
+            ):
+                known.sample = _some_of(known.sample, 4 * LearnerConstants.LAST_BASIS)
                 return None
             table, known.basis_outcomes, known.silence = known.sample, known.outcomes, self.silence
-            known.basis = Basis.of(_some_of(table, 2 * Learning.LAST_BASIS), most_columns(arms))
+            known.basis = Basis.of(_some_of(table, 2 * LearnerConstants.LAST_BASIS), most_columns(arms))
             known.sums = Sums.empty(arms, len(known.basis.groups))
-            if known.outcomes >= Learning.LAST_BASIS:
-                known.sample = _some_of(table, Learning.SAMPLE_ROWS)
+            if known.outcomes >= LearnerConstants.LAST_BASIS:
+                known.sample = _some_of(table, LearnerConstants.SAMPLE_ROWS)
             return table
         # A few rows join the sample, and many replace it.
-        few = table.rows["count"].sum() < Learning.SAMPLE_ROWS
-        known.sample = _some_of(merged([known.sample, table]) if few else table, Learning.SAMPLE_ROWS)
+        few = table.rows["count"].sum() < LearnerConstants.SAMPLE_ROWS
+        known.sample = _some_of(merged([known.sample, table]) if few else table, LearnerConstants.SAMPLE_ROWS)
         known.basis, source = known.basis.extended(known.sample, float(table.rows["count"].sum()), most_columns(arms))
         if np.array_equal(source, np.arange(known.sums.gram.shape[1])):
             return None
@@ -274,11 +281,11 @@ class ContextLearner:
     def _move_level(self, moved: Array) -> None:
         """Bring what came before to the present level, so that arms are compared as if at the same time."""
         known, doubt = self.known, np.zeros(len(moved))
-        doubt[0] = (Learning.LEVEL_DOUBT * moved @ self.fit.usual) ** 2
+        doubt[0] = (LearnerConstants.LEVEL_DOUBT * moved @ self.fit.usual) ** 2
         for arm, noise in enumerate(self.fit.noise):
             known.sums.shift(arm, moved)
             known.sums.loosen(arm, doubt / noise)
-        if known.basis_outcomes < Learning.LAST_BASIS:
+        if known.basis_outcomes < LearnerConstants.LAST_BASIS:
             rows, by = (
                 known.sample.rows.copy(),
                 (known.basis.columns(known.sample) @ moved)[known.sample.rows["context"]],
@@ -289,7 +296,7 @@ class ContextLearner:
             known.sample = replace(known.sample, rows=rows)
 
 
-def _some_of(table: ContextTable, rows: int) -> ContextTable:
+def _some_of(table: RewardsByContext, rows: int) -> RewardsByContext:
     """All rows of evenly spaced contexts, so that about this many are left."""
     if len(table) <= rows:
         return table

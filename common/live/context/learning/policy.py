@@ -11,7 +11,7 @@ from brigand.common.live.context.learning.regression import Fit
 from brigand.common.stats.evidence import Array
 
 
-class Sampling:
+class PolicyConstants:
     # The log odds that an arm loses for each standard error by which it trails. Normal tails in place of these did as
     # well over 100,000 decisions, but over a million they left a better arm untried more often.
     # It moves from the first to the second, halfway at so many outcomes an arm: haste pays early, and patience late.
@@ -59,7 +59,7 @@ class ContextPolicy:
 
         # One product gives all means and all roots of variances, with the kernel's whitening folded in. Single
         # precision halves its cost, and is enough for differences between arms in units of the largest doubt.
-        unit, sharpening = float(np.abs(fit.roots).max()), 1 / Sampling.sharpness(fit)
+        unit, sharpening = float(np.abs(fit.roots).max()), 1 / PolicyConstants.sharpness(fit)
         means, roots = fit.weights - fit.weights.mean(axis=0), fit.roots.reshape(-1, len(self._raw))
         rows = np.concatenate([[noisiness], means / unit, roots * (sharpening / unit)])
         kernel = rows[:, 1 + count :]
@@ -67,7 +67,7 @@ class ContextPolicy:
         kernel[:] = kernel @ basis.whitening.T
         self._matrix, self._product = np.asfortranarray(rows, np.float32), np.empty(len(rows), np.float32)
         self._means, self._roots = self._product[1 : 1 + arms], self._product[1 + arms :].reshape(arms, -1)
-        self._optimism = np.full(arms, Sampling.optimism(fit) / sharpening, np.float32)
+        self._optimism = np.full(arms, PolicyConstants.optimism(fit) / sharpening, np.float32)
 
     def odds(self, entries: Entries, arms: Sequence[int]) -> list[float]:
         """For each of these arms, against their leader. One thread at a time."""
@@ -84,7 +84,7 @@ class ContextPolicy:
         np.exp(self._exponents.dot(self._inputs), self._similarities)
         self._matrix.dot(self._raw.astype(np.float32), self._product)
         spreads = np.sqrt(np.vecdot(self._roots, self._roots))
-        if (noisiness := self._product.item(0)) > Sampling.NOISIER:
+        if (noisiness := self._product.item(0)) > PolicyConstants.NOISIER:
             spreads *= sqrt(noisiness)
         centres, widths = (self._means + self._optimism * spreads).tolist(), spreads.tolist()
         leader = max(arms, key=centres.__getitem__)

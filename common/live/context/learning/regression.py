@@ -38,7 +38,7 @@ class Prior:
 
 
 @dataclass(frozen=True)
-class Spreads:
+class VarianceComponents:
     """What one fit hands to the next."""
 
     # By group of columns.
@@ -95,7 +95,7 @@ class Fit:
         return np.asarray(np.diag(np.vecdot(own, own)) + shared @ shared.T)
 
 
-def fit(sums: Sums, groups: Array, spreads: Spreads) -> tuple[Fit, Spreads]:
+def fit(sums: Sums, groups: Array, spreads: VarianceComponents) -> tuple[Fit, VarianceComponents]:
     """`groups` are those of the columns. Also gives the spreads for the next fit."""
     names, group = np.unique(groups, return_inverse=True)
     shared, own = (each[group] for each in spreads.of(names))
@@ -121,7 +121,7 @@ def fit(sums: Sums, groups: Array, spreads: Spreads) -> tuple[Fit, Spreads]:
     own_gamma = np.bincount(group, resolved.diagonal())
     own_gamma = np.maximum(own_gamma - shared_gamma, own_gamma / 2)
     fading = 1 / (1 + sums.counts.sum() / arms / Prior.FADING)
-    learned = Spreads(
+    learned = VarianceComponents(
         names,
         _next_spreads(names, np.bincount(group, common**2), shared_gamma, fading),
         _next_spreads(names, np.bincount(group, (deviations**2).sum(axis=0)), own_gamma, fading),

@@ -38,7 +38,7 @@ MOST_LOG_ENTRIES = 100_000
 
 
 @contextmanager
-def cluster(address: str, spec: Spec) -> Iterator["RaySite"]:
+def cluster(address: str, spec: Spec) -> Iterator["RayBackend"]:
     """A caller that has connected to Ray itself keeps its connection, and the runtime environment that it chose."""
     host = "" if address == "auto" else _address_facing(address)
     with ExitStack() as stack:
@@ -48,7 +48,7 @@ def cluster(address: str, spec: Spec) -> Iterator["RaySite"]:
         # Only a Ray Client is off the cluster. Any other driver is on a node, whose address the other nodes know.
         if not address.startswith(CLIENT_SCHEME):
             host = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
-        yield RaySite(f"[{host}]" if ":" in host else host)
+        yield RayBackend(f"[{host}]" if ":" in host else host)
 
 
 def _address_facing(address: str) -> str:
@@ -74,7 +74,7 @@ def _connect(address: str, *, ship_folder: bool) -> None:
             ray.shutdown()
 
 
-class RaySite:
+class RayBackend:
     def __init__(self, host: str) -> None:
         self.host = host
 

@@ -9,25 +9,25 @@ import numpy as np
 from brigand.common.live.context.learning.basis import Basis
 from brigand.common.live.context.learning.changes import Detector
 from brigand.common.live.context.learning.errors import Record
-from brigand.common.live.context.learning.regression import Spreads
+from brigand.common.live.context.learning.regression import VarianceComponents
 from brigand.common.live.context.learning.sums import Sums
-from brigand.common.live.context.table import NO_ROWS, ContextTable, decode_table
+from brigand.common.live.context.table import NO_ROWS, RewardsByContext, decode_table
 from brigand.common.stats.evidence import Array
 
 CHANGE = np.dtype([("arm", "<u8"), ("time", "<f8"), ("before", "<f8"), ("after", "<f8")])
 
 
 @dataclass
-class Knowledge:
+class LearnerState:
     # The keys of the arms that `sums`, `spreads` and `detector` are of.
     arms: Array = field(default_factory=lambda: np.empty(0, np.uint64))
     basis: Basis = field(default_factory=Basis.empty)
     sums: Sums = field(default_factory=lambda: Sums.empty(0, 1))
-    spreads: Spreads = field(default_factory=Spreads.empty)
+    spreads: VarianceComponents = field(default_factory=VarianceComponents.empty)
     detector: Detector = field(default_factory=lambda: Detector.empty(0))
     record: Record = field(default_factory=Record.empty)
     # At first all rows, and later some of the newest. Its labels are those of the basis.
-    sample: ContextTable = NO_ROWS
+    sample: RewardsByContext = NO_ROWS
     changes: Array = field(default_factory=lambda: np.empty(0, CHANGE))
     # The outcomes taken in: in all, and when the basis was made.
     outcomes: float = 0.0
@@ -64,4 +64,10 @@ class Knowledge:
 
 
 _NUMBERS = "outcomes", "basis_outcomes", "silence", "updated"
-_PARTS: dict[str, Any] = {"basis": Basis, "sums": Sums, "spreads": Spreads, "detector": Detector, "record": Record}
+_PARTS: dict[str, Any] = {
+    "basis": Basis,
+    "sums": Sums,
+    "spreads": VarianceComponents,
+    "detector": Detector,
+    "record": Record,
+}

@@ -31,7 +31,7 @@ LOOK_BACK = 50
 
 
 @dataclass(frozen=True)
-class KeptRun:
+class SavedRun:
     folder: Path
     # Of its first experiment.
     definition: Definition
@@ -39,7 +39,7 @@ class KeptRun:
     finished: bool
 
 
-def kept_in(folder: Path) -> KeptRun | None:
+def kept_in(folder: Path) -> SavedRun | None:
     """None unless a call there has given a reward."""
     if not (folder / STORE).exists():
         return None
@@ -50,7 +50,7 @@ def kept_in(folder: Path) -> KeptRun | None:
     finished = all(entry.state == "finished" for entry in entries) and not all(each.followed_by for each in definitions)
     # A series names its first experiment most briefly.
     first = min(definitions, key=lambda each: len(each.name), default=Definition())
-    return KeptRun(folder, first, rewarded, finished) if rewarded else None
+    return SavedRun(folder, first, rewarded, finished) if rewarded else None
 
 
 @contextmanager
@@ -105,9 +105,9 @@ def _runs_of(spec: Spec, *, needed: bool) -> Path | None:
     return runs
 
 
-def _earlier(runs: Path, first: Definition, *, resume: bool) -> KeptRun | None:
+def _earlier(runs: Path, first: Definition, *, resume: bool) -> SavedRun | None:
     """Of the runs that were interrupted since the last that finished, the one that got furthest; or else that last."""
-    interrupted: list[KeptRun] = []
+    interrupted: list[SavedRun] = []
     related = None
     for folder in sorted(runs.iterdir(), reverse=True)[:LOOK_BACK]:
         kept = None
@@ -125,7 +125,7 @@ def _earlier(runs: Path, first: Definition, *, resume: bool) -> KeptRun | None:
     return max(interrupted, key=lambda each: each.rewarded, default=None)
 
 
-def _check_resumes(kept: KeptRun, spec: Spec, first: Definition) -> None:
+def _check_resumes(kept: SavedRun, spec: Spec, first: Definition) -> None:
     if not spec.resume:
         raise InputError(
             f"{kept.folder} holds {kept.rewarded:,} calls of an earlier run; "
@@ -137,7 +137,7 @@ def _check_resumes(kept: KeptRun, spec: Spec, first: Definition) -> None:
         raise InputError(f"the run in {kept.folder} cannot be resumed, since its name was {kept.definition.name}")
 
 
-def _start_in(folder: Path, earlier: KeptRun | None) -> None:
+def _start_in(folder: Path, earlier: SavedRun | None) -> None:
     """A store that is there already holds nothing but failures."""
     if not (folder / STORE).exists():
         refuse_to_replace(folder)

@@ -23,7 +23,7 @@ CHARTED_ARMS = 8
 
 
 @dataclass(frozen=True)
-class Snapshot:
+class ReportSnapshot:
     """A copy of what the model knows, safe to read on any thread. Arms are by slot unless a method says otherwise."""
 
     names: Array

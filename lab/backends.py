@@ -16,7 +16,7 @@ Outcome = TypeVar("Outcome")
 WORTH_SHARING_S = 0.6
 
 
-class Site(Protocol):
+class Backend(Protocol):
     # The address at which the site's agents can reach this machine.
     host: str
 
@@ -26,7 +26,7 @@ class Site(Protocol):
         """`job(*each)` for each of the arguments, in order."""
 
 
-class ThisMachine:
+class LocalBackend:
     host = "127.0.0.1"
 
     def worker_pool(self, agents: int) -> WorkerPool:
@@ -46,7 +46,7 @@ class ThisMachine:
             yield job(*each)
 
 
-class UsersAgents(ThisMachine):
+class ExternalBackend(LocalBackend):
     """The user starts them, and they follow the run's experiments by themselves."""
 
     def worker_pool(self, agents: int) -> WorkerPool:
@@ -59,15 +59,15 @@ class UsersAgents(ThisMachine):
     def close(self) -> None: ...
 
 
-def site_for(spec: Spec) -> AbstractContextManager[Site]:
+def site_for(spec: Spec) -> AbstractContextManager[Backend]:
     if spec.server and spec.ray:
         raise InputError("--ray starts agents for a server of the run's own; leave out --server")
     if spec.server:
-        return nullcontext(UsersAgents())
+        return nullcontext(ExternalBackend())
     if spec.ray is None:
-        return nullcontext(ThisMachine())
+        return nullcontext(LocalBackend())
     if not importlib.util.find_spec("ray"):
         raise InputError("--ray needs Ray: pip install 'brigand[ray]'")
-    from brigand.lab.ray_site import cluster
+    from brigand.lab.ray_backend import cluster
 
     return cluster(spec.ray, spec)

@@ -6,13 +6,13 @@ import numpy as np
 
 from brigand.common.live.context.encoding import ELIGIBLE, MAX_NUMBER, Labels, eligible_value, unpack
 from brigand.common.live.context.learning.basis import ABSENT
-from brigand.common.live.context.learning.knowledge import Knowledge
+from brigand.common.live.context.learning.learner_state import LearnerState
 from brigand.common.live.context.learning.policy import ContextPolicy
 from brigand.common.live.context.learning.regression import Fit
 from brigand.common.stats.evidence import Array
 
 
-class Reporting:
+class ReportConstants:
     VISITORS, SHARES_VISITORS = 1_000, 250
     # A feature matters if its worth is this many standard errors, and this share of the gain of all features together.
     WORTH_ERRORS, LEAST_SHARE = 2.75, 0.02
@@ -37,7 +37,7 @@ class Doubts(NamedTuple):
     bounded: bool
 
 
-class Units(NamedTuple):
+class ScoreToReward(NamedTuple):
     """reward = origin + sign · score."""
 
     origin: float
@@ -49,12 +49,12 @@ class Units(NamedTuple):
         return np.clip(self.origin + self.sign * score, self.low, self.high).tolist()
 
 
-class Gain(TypedDict):
+class PersonalizationLift(TypedDict):
     estimate: float
     interval: list[float]
 
 
-class Kind(TypedDict):
+class Segment(TypedDict):
     # A category's value, a number's range in words, or None where the feature is missing.
     features: dict[str, str | None]
     share: float
@@ -62,26 +62,26 @@ class Kind(TypedDict):
     mean: float
 
 
-class ContextFacts(TypedDict):
+class ContextReport(TypedDict):
     # Those that matter, most first: how much worse a decision would be if the feature were another visitor's.
     features: dict[str, float]
-    kinds: list[Kind]
+    kinds: list[Segment]
     best_single_arm: str
     # For each decision: of the leading arm for each visitor, over the best single arm that the visitor may see.
-    gain: Gain
+    gain: PersonalizationLift
     # Whether the result's means, intervals, chances and lifts are those of the present, had every visitor got the arm.
     adjusted: bool
 
 
-class Audience:
+class ContextSample:
     """Recent visitors, with what each arm is expected to score for each of them."""
 
-    def __init__(self, known: Knowledge, fit: Fit, labels: Labels, doubts: Doubts) -> None:
+    def __init__(self, known: LearnerState, fit: Fit, labels: Labels, doubts: Doubts) -> None:
         self._known, self._fit, self._rng = known, fit, np.random.default_rng(0)
         self._labels, self._doubts = labels, doubts
         sample, visits = known.sample, known.sample.visits() + 1e-9
         self._drawn = drawn = (visits.cumsum() / visits.sum()).searchsorted(
-            (np.arange(Reporting.VISITORS) + 0.5) / Reporting.VISITORS
+            (np.arange(ReportConstants.VISITORS) + 0.5) / ReportConstants.VISITORS
         )
         self._visits = max(float(visits.sum()), 1)
         owners, entries = sample.entries
@@ -103,28 +103,28 @@ class Audience:
         deviations = self.scores - self.scores.mean(axis=0)
         sampling = deviations.T @ deviations / len(deviations) / self._visits
         return self.scores.mean(axis=0), self._covariance(
-            usual, Reporting.WANDER_OF_MEANS, prize=self._doubts.prize
+            usual, ReportConstants.WANDER_OF_MEANS, prize=self._doubts.prize
         ) + sampling
 
     def shares(self, policy: ContextPolicy) -> tuple[Array, float]:
         """Each arm's mean probability, and the mean score that the policy gets."""
         shares, sample = np.zeros(len(self._known.arms)), self._known.sample
         score = 0.0
-        for visitor in range(0, Reporting.VISITORS, Reporting.VISITORS // Reporting.SHARES_VISITORS):
+        for visitor in range(0, ReportConstants.VISITORS, ReportConstants.VISITORS // ReportConstants.SHARES_VISITORS):
             arms = np.flatnonzero(self.eligible[visitor])
             odds = np.array(policy.odds(unpack(sample.contexts[self._drawn[visitor]]), arms.tolist()))
             shares[arms] += odds / odds.sum()
             score += odds @ self.scores[visitor, arms] / odds.sum()
         return shares / shares.sum(), float(score / shares.sum())
 
-    def facts(self, arms: list[str], units: Units, *, adjusted: bool, informative: bool) -> ContextFacts:
+    def facts(self, arms: list[str], units: ScoreToReward, *, adjusted: bool, informative: bool) -> ContextReport:
         """No feature is said to matter unless the context has proved `informative` on rewards that it had not seen."""
         overall, span = self.scores.mean(axis=0), units.high - units.low
         gain, error = self._gain_over(self._best(overall))
-        worths = self._worths(gain) if informative and gain > Reporting.GAIN_ERRORS * error else {}
+        worths = self._worths(gain) if informative and gain > ReportConstants.GAIN_ERRORS * error else {}
         return {
             "features": {self._label(feature): worth for feature, worth in worths.items()},
-            "kinds": self._kinds(list(worths)[: Reporting.KIND_FEATURES], arms, units) if worths else [],
+            "kinds": self._kinds(list(worths)[: ReportConstants.KIND_FEATURES], arms, units) if worths else [],
             "best_single_arm": arms[overall.argmax()],
             "gain": {"estimate": gain, "interval": [max(gain - 1.96 * error, -span), min(gain + 1.96 * error, span)]},
             "adjusted": adjusted,
@@ -137,8 +137,8 @@ class Audience:
         variances = covariance.diagonal()
         # One reward moves a mean by prize / n, and n is noise / variance. Context and noise account for the rest.
         beyond = np.maximum(prize - np.ptp(self.scores) - 4 * np.sqrt(fit.noise), 0)
-        prizes = np.minimum(Reporting.PRIZES * beyond * variances / fit.noise, beyond / 2)
-        late = self._doubts.to_come * np.vecdot(columns, fit.weights) * Reporting.LATE
+        prizes = np.minimum(ReportConstants.PRIZES * beyond * variances / fit.noise, beyond / 2)
+        late = self._doubts.to_come * np.vecdot(columns, fit.weights) * ReportConstants.LATE
         wander = fit.noise * (self._known.record.wander_variances @ np.square([columns[:, 0], columns @ fit.level]))
         wander *= wander_shares[self._doubts.levelled]
         return np.asarray(covariance + np.diag(prizes**2 + late**2 + wander))
@@ -154,7 +154,7 @@ class Audience:
         gains = self.scores[visitors, self._leaders] - self.scores[visitors, rivals]
         # Bounded rewards hide no prize, and an arm that always fails is tried too seldom to rule one out.
         covariance = self._covariance(
-            contrast, Reporting.WANDER_OF_GAINS, prize=self._doubts.prize * (not self._doubts.bounded)
+            contrast, ReportConstants.WANDER_OF_GAINS, prize=self._doubts.prize * (not self._doubts.bounded)
         )
         return float(gains.mean()), float(np.sqrt(covariance.sum() + gains.var() / self._visits))
 
@@ -166,16 +166,16 @@ class Audience:
             readings, slots = self._readings.copy(), basis.slot_of_ramp[basis.ramps["feature"] == feature]
             readings[:, slots] = others[:, slots]
             worth, error = self._gain_over(self._best(basis.columns_of(readings) @ self._fit.weights.T))
-            if worth > max(Reporting.WORTH_ERRORS * error, Reporting.LEAST_SHARE * gain):
+            if worth > max(ReportConstants.WORTH_ERRORS * error, ReportConstants.LEAST_SHARE * gain):
                 worths[feature] = worth
         return dict(sorted(worths.items(), key=lambda item: -item[1]))
 
-    def _kinds(self, features: list[int], arms: list[str], units: Units) -> list[Kind]:
+    def _kinds(self, features: list[int], arms: list[str], units: ScoreToReward) -> list[Segment]:
         members: dict[tuple[str | None, ...], list[int]] = {}
         for visitor, values in enumerate(zip(*map(self._values, features), strict=True)):
             members.setdefault(values, []).append(visitor)
-        kinds: list[Kind] = []
-        for values, visitors in sorted(members.items(), key=lambda item: -len(item[1]))[: Reporting.KINDS]:
+        kinds: list[Segment] = []
+        for values, visitors in sorted(members.items(), key=lambda item: -len(item[1]))[: ReportConstants.KINDS]:
             arm = int(np.bincount(self._leaders[visitors]).argmax())
             described = dict(zip(map(self._label, features), values, strict=True))
             mean = units.reward(self.scores[visitors, arm][self.eligible[visitors, arm]].mean())
@@ -192,10 +192,12 @@ class Audience:
         if feature % 2 or not present.any():
             return [self._label(int(value)) if abs(value) < MAX_NUMBER else None for value in readings.tolist()]
         numbers = readings[present]
-        if len(distinct := np.unique(numbers)) <= 2 * Reporting.RANGES:
+        if len(distinct := np.unique(numbers)) <= 2 * ReportConstants.RANGES:
             starts = distinct
         else:
-            starts = np.unique(np.quantile(numbers, np.arange(Reporting.RANGES) / Reporting.RANGES, method="lower"))
+            starts = np.unique(
+                np.quantile(numbers, np.arange(ReportConstants.RANGES) / ReportConstants.RANGES, method="lower")
+            )
         ranges = starts.searchsorted(readings, side="right") - 1
         ends = [numbers[ranges[present] == number].max() for number in range(len(starts))]
         words = [

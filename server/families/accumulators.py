@@ -6,9 +6,9 @@ import numpy as np
 
 from brigand.common.stats.evidence import Array, Evidence
 from brigand.proto.families_pb2 import Hyperparameters, Prior, Task
-from brigand.server.families.learned import Learned
-from brigand.server.families.models import GivenBeta, GivenGaussian, Model, Sums
-from brigand.server.families.store import FamilyStore, PoolRecord, arms_of
+from brigand.server.families.empirical_bayes import EmpiricalBayesModel
+from brigand.server.families.models import FixedBetaModel, FixedGaussianModel, Model, SufficientStats
+from brigand.server.families.store import AccumulatorRecord, FamilyStore, arms_of
 
 # Tasks that arrive together are read in batches, each by what was known before it. A batch adds at most this share
 # to the tasks that are known, so little is missed, and has at most this many arms, so its arrays stay small.
@@ -17,8 +17,8 @@ BATCH_SHARE, BATCH_ARMS = 1 / 8, 2_000
 
 def _model(reward: str, given: Hyperparameters) -> Model:
     if given.sigma:
-        return GivenGaussian(given)
-    return GivenBeta(given) if given.phi_beta else Learned(gaussian=reward == "gaussian")
+        return FixedGaussianModel(given)
+    return FixedBetaModel(given) if given.phi_beta else EmpiricalBayesModel(gaussian=reward == "gaussian")
 
 
 def _packed(values: Array) -> bytes:
@@ -38,10 +38,10 @@ def by_size(tasks: Sequence[Task]) -> Iterator[list[Task]]:
     yield from groups.values()
 
 
-class Pool:
+class ModelAccumulator:
     """For use within one transaction. Invariant: its sums are those of the stored terms, one for each task counted."""
 
-    def __init__(self, store: FamilyStore, record: PoolRecord, reward: str) -> None:
+    def __init__(self, store: FamilyStore, record: AccumulatorRecord, reward: str) -> None:
         self._store, self.record = store, record
         self._model = _model(reward, Hyperparameters.FromString(record.hyperparameters))
 
@@ -82,8 +82,8 @@ class Pool:
         new = {tasks[task].name: _packed(term) for task, term in zip(taught.tolist(), terms, strict=True) if sign > 0}
         self._store.put_pool(self.record, {names[place]: _packed(sums.rows[place]) for place in touched}, new)
 
-    def _sums(self, arms: Sequence[str]) -> Sums:
+    def _sums(self, arms: Sequence[str]) -> SufficientStats:
         found, zeros = self._store.rows(self.record.id, arms), bytes(8 * self._model.row_size)
         rows = np.frombuffer(bytearray().join(found.get(arm, zeros) for arm in arms), "<f8")
         whole = np.frombuffer(bytearray(self.record.whole or 8 * self._model.whole_size), "<f8")
-        return Sums(whole, rows.reshape(len(arms), self._model.row_size))
+        return SufficientStats(whole, rows.reshape(len(arms), self._model.row_size))

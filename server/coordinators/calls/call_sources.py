@@ -18,7 +18,7 @@ class Lease(NamedTuple):
     kind: int
 
 
-class Supply(Protocol):
+class CallSource(Protocol):
     def take(self, rank: int, room: int, asked: list[int], barred: Container[int]) -> list[Lease]:
         """At most `room` leases for an agent that has `asked` for these arms, with no call of a `barred` arm."""
 
@@ -32,7 +32,7 @@ class Supply(Protocol):
         """It was never made."""
 
 
-class RewardBank:
+class UnclaimedRewards:
     """The stored rewards that the algorithm has not been handed: of probes, of lost agents, and from before a resume.
 
     Invariant: a stored reward is in the bank, leased for reuse, or with one agent that has or will have handed it in.

@@ -9,7 +9,7 @@ from brigand.common.live.inference.scales import Scale
 from brigand.common.stats.evidence import Array
 
 
-class Walk:
+class RandomWalkConstants:
     # The variance that the level gains with each decision. The fastest follows a ninefold daily swing at one
     # decision in ten seconds.
     SPEEDS = np.array([0, 1e-10, 1e-8, 3e-7, 1e-5, 3e-4])
@@ -23,12 +23,16 @@ class Walk:
     LAG = 3.0
 
 
-class Level:
+class SharedBaseline:
     """For each speed: its chance, how far its level is from `value`, and its variance, in natural steps of the link."""
 
     def __init__(self, value: float = 0.0, filters: Array | None = None) -> None:
         self.value = value
-        self.filters = np.array([Walk.PRIOR, 0 * Walk.PRIOR, 0 * Walk.PRIOR]) if filters is None else filters
+        self.filters = (
+            np.array([RandomWalkConstants.PRIOR, 0 * RandomWalkConstants.PRIOR, 0 * RandomWalkConstants.PRIOR])
+            if filters is None
+            else filters
+        )
 
     @property
     def variance(self) -> float:
@@ -36,10 +40,12 @@ class Level:
 
     def wander(self, decisions: float) -> None:
         chance, offset, variance = self.filters
-        switching = -np.expm1(-Walk.SWITCHING * decisions)
-        staying, arriving = (1 - switching) * chance, switching * Walk.PRIOR + 1e-300
+        switching = -np.expm1(-RandomWalkConstants.SWITCHING * decisions)
+        staying, arriving = (1 - switching) * chance, switching * RandomWalkConstants.PRIOR + 1e-300
         kept = staying / (staying + arriving)
-        variance = kept * variance + (1 - kept) * (self.variance + kept * offset**2) + decisions * Walk.SPEEDS
+        variance = (
+            kept * variance + (1 - kept) * (self.variance + kept * offset**2) + decisions * RandomWalkConstants.SPEEDS
+        )
         self.filters = np.array([staying + arriving, kept * offset, variance])
 
     def proposals(
@@ -54,7 +60,7 @@ class Level:
             weights = count * slope / scale.variance(expected, noise)
             precision = np.sum(weights * slope + 0 * expected, axis=1)
             gain = 1 + variance * precision
-            limit = Walk.MOST_SURPRISE * np.sqrt(precision * gain)
+            limit = RandomWalkConstants.MOST_SURPRISE * np.sqrt(precision * gain)
             pull = np.minimum(np.maximum((weights * (observed - expected)).sum(axis=1), -limit), limit)
             change = (variance * pull - (move - offset)) / gain
             if scale.linear or np.abs(change).max() < 0.1:

@@ -17,10 +17,10 @@ import numpy as np
 
 from brigand.common.algorithms.meta_ts import Normal, normal_posterior
 from brigand.common.stats.evidence import Array, Evidence
-from brigand.common.stats.profiles import Readings, mean_readings, normalized, rate_moments, rate_readings
+from brigand.common.stats.profiles import NormalLikelihoods, mean_readings, normalized, rate_moments, rate_readings
 from brigand.common.stats.reward_models import Gaussian
 from brigand.proto.families_pb2 import Prior, Profile
-from brigand.server.families.models import Model, Sums
+from brigand.server.families.models import Model, SufficientStats
 
 # The variances tried: in log-odds, or for Gaussian rewards in units of the first task's. Stored sums depend on them.
 GRID = 2.0 ** np.arange(-16, 11)
@@ -39,7 +39,7 @@ _WHOLE = np.dtype(
 )
 
 
-def _whole(sums: Sums) -> Any:
+def _whole(sums: SufficientStats) -> Any:
     """A view, by name, through which they can be changed."""
     return sums.whole.view(_WHOLE)[0]
 
@@ -53,7 +53,7 @@ def _half_cauchy(scale: float) -> Array:
 _DEVIATION_PRIOR, _OFFSET_PRIOR, _LEVEL_PRIOR = _half_cauchy(0.1), _half_cauchy(0.5), _half_cauchy(0.3)
 
 
-def _moments(readings: Readings) -> tuple[Array, Array, Array]:
+def _moments(readings: NormalLikelihoods) -> tuple[Array, Array, Array]:
     """For each reading and each variance of the grid: its weight, weight × value, and log-likelihood about 0."""
     values, precisions = readings.values[..., None], readings.precisions[..., None]
     gains = 1 + precisions * GRID
@@ -78,7 +78,7 @@ def _by_row(log_weights: Array) -> tuple[Array, Array]:
 class _Beliefs:
     """What follows from the sums, in the grid's units."""
 
-    def __init__(self, sums: Sums) -> None:
+    def __init__(self, sums: SufficientStats) -> None:
         whole = _whole(sums)
         precision, weighted, fit = whole["levels"]
         # μ has a flat prior, and is integrated out.
@@ -135,7 +135,7 @@ def _gaussian_readings(whole: Any, evidence: Evidence) -> tuple[Array, Array, Ar
     return np.array([min(noise, (WILDEST * unit) ** 2) / unit**2]), values, precisions
 
 
-class Learned(Model):
+class EmpiricalBayesModel(Model):
     """A term is the task's noise and level, its readings less that level, and how well their offsets were known."""
 
     whole_size, row_size = _WHOLE.itemsize // 8, 2 * len(GRID)
@@ -143,7 +143,7 @@ class Learned(Model):
     def __init__(self, *, gaussian: bool) -> None:
         self._gaussian = gaussian
 
-    def terms(self, sums: Sums, arms: Array, evidence: Evidence) -> tuple[Array, Array]:
+    def terms(self, sums: SufficientStats, arms: Array, evidence: Evidence) -> tuple[Array, Array]:
         pulled = np.count_nonzero(evidence.pulls, axis=1)
         tasks = np.flatnonzero((pulled >= 2) & (evidence.pulls.sum(axis=1) > pulled))
         if not len(tasks):
@@ -153,7 +153,7 @@ class Learned(Model):
         if self._gaussian:
             each = (_gaussian_readings(_whole(sums), Evidence(*(row[task] for row in evidence.rows))) for task in tasks)
             noises, *rows = map(np.array, zip(*each, strict=True))
-            readings = Readings(*rows)
+            readings = NormalLikelihoods(*rows)
         else:
             noises = np.zeros((len(tasks), 1))
             readings = rate_readings(evidence.pulls[tasks], evidence.total[tasks], offsets)
@@ -164,7 +164,7 @@ class Learned(Model):
         informative = precisions[:, 0] >= WILDEST**-2
         return tasks[informative], terms[informative]
 
-    def add(self, sums: Sums, arms: Array, terms: Array, sign: int) -> None:
+    def add(self, sums: SufficientStats, arms: Array, terms: Array, sign: int) -> None:
         whole = _whole(sums)
         whole["tasks"] += sign * len(terms)
         if not whole["tasks"]:
@@ -175,17 +175,19 @@ class Learned(Model):
         for first in range(0, len(terms), step):
             part = terms[first : first + step]
             values, precisions, known = part[:, 2:].reshape(len(part), 3, -1).swapaxes(0, 1)
-            weights, weighted, fit = _moments(Readings(values, precisions))
+            weights, weighted, fit = _moments(NormalLikelihoods(values, precisions))
             sums.add_to_rows(arms[first : first + step], sign * np.concatenate([weights, weighted], axis=2))
             whole["fit"] += sign * (fit.sum(axis=(0, 1))[:, None] + _levels_fit(weights, known))
             level_precisions = weights.sum(axis=1)
-            levels = np.array([moment.sum(axis=0) for moment in _moments(Readings(part[:, 1:2], level_precisions))])
+            levels = np.array(
+                [moment.sum(axis=0) for moment in _moments(NormalLikelihoods(part[:, 1:2], level_precisions))]
+            )
             # `_levels_fit` has already counted how sharply the readings fix the level.
             levels[2] += 0.5 * np.log(level_precisions).sum(axis=0)[:, None]
             whole["levels"] += sign * levels
         whole["fit"] += _offsets_fit(sums.rows) - before
 
-    def prior(self, sums: Sums, rng: np.random.Generator | None) -> Prior:
+    def prior(self, sums: SufficientStats, rng: np.random.Generator | None) -> Prior:
         whole = _whole(sums)
         if not whole["tasks"]:
             return Prior()
