@@ -43,14 +43,19 @@ def score(arm, pull):
     return float(pull.columns["rate"])
 """
 STALLS = """
-import time
+import itertools, pathlib, time
+
+calls = itertools.count()
 
 def score(arm, pull):
-    if pull.index == 37:
+    time.sleep(0.005)
+    if next(calls) == 37 and not pathlib.Path("mended").exists():
         print("stalled")
         time.sleep(600)
+    print("paid for", arm, pull.case["id"])
     return 0.5
 """
+HALVING = re.search(r'title="halving.py"\n(.*?)```', (ROOT / "docs/algorithms.md").read_text(), re.DOTALL)[1]
 
 
 def docker(*arguments):
@@ -222,15 +227,28 @@ def test_an_agent_that_is_cut_off_for_thirty_seconds_joins_again(compose):
     assert (result.state, result.best_arm, result.agents_lost, result.regret) == ("finished", "arm-9", 1, None)
 
 
-def test_an_interrupted_experiment_leaves_its_result_and_its_name_is_not_used_again(compose):
+def test_an_interrupted_search_leaves_its_result_and_goes_on_only_if_asked(compose):
     compose.give("names.csv", "arm\na\nb\n")
+    compose.give("cases.jsonl", "".join(f'{{"id": "case-{number}"}}\n' for number in range(100)))
     compose.give("stalls.py", STALLS)
-    compose("up", "--detach", AGENTS=1, EXPERIMENT="halted", ARMS="names.csv", REWARD_FN="stalls:score")
+    options = {"ARMS": "names.csv", "CASES": "cases.jsonl", "REWARD_FN": "stalls:score", "BUDGET": 60}
+    compose("up", "--detach", AGENTS=1, EXPERIMENT="halted", **options)
     eventually(lambda: "stalled" in compose("logs", "agent"))
     compose("stop")
     [summary] = json.loads((compose.results / "halted/summary.json").read_text())
     assert (summary["state"], summary["spent"]) == ("stopped", 37)
     assert "has been an experiment halted" in compose("up", AGENTS=1, EXPERIMENT="halted")
+
+    compose.give("mended", "")
+    assert compose("up", AGENTS=1, EXPERIMENT="halted", RESUME=1, **options).count("paid for") == 60 - 37
+    assert len((compose.results / "halted/calls.csv").read_text().splitlines()) == 1 + 60
+
+
+def test_an_algorithm_of_the_users_own(compose):
+    compose.give("halving.py", HALVING)
+    compose("up", AGENTS=2, ALGORITHM="halving:Halving", SEED=1, EXPERIMENT="halving")
+    [summary] = json.loads((compose.results / "halving/summary.json").read_text())
+    assert (summary["algorithm"], summary["state"], summary["spent"]) == ("halving:Halving", "finished", 200_000)
 
 
 def test_the_profile_keeps_families_in_a_container_of_their_own(compose):
