@@ -135,6 +135,8 @@ async def large_fleet(arms, processes, agents_each):
         await sync()
         await sync()
         heard_at = time.perf_counter()
+        # A fleet that is slow to join still gets one period each.
+        until = max(ends_at, heard_at + LONGEST_PAUSE_S)
         while time.perf_counter() < until:
             await asyncio.sleep(LONGEST_PAUSE_S)
             sizes.append(await sync() / agents_each)
@@ -142,7 +144,7 @@ async def large_fleet(arms, processes, agents_each):
             heard_at += periods[-1]
 
     async with fleet(arms, processes, agents_each) as (_, syncs):
-        until = time.perf_counter() + 2 * SECONDS
+        ends_at = time.perf_counter() + 2 * SECONDS
         await asyncio.gather(*map(keep_syncing, syncs))
     return arms, processes * agents_each, processes, *np.percentile(periods, [50, 99]), float(np.mean(sizes))
 
