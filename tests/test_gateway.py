@@ -212,9 +212,11 @@ def test_with_no_secret_it_takes_no_calls_from_web_pages(spawn, unstarted_server
     assert gateway.request("POST", CHOOSE, headers={"Origin": "https://example.com"})[0] == 403
 
 
-def test_openfeatures_own_provider(spawn, server):
+def test_openfeatures_own_provider(spawn, server, monkeypatch):
     server.admin.create("routes", algorithm="pooled", arms=ARMS)
     gateway = GatewayProcess(spawn, server.agent_file, "--log", "log.jsonl")
+    # Set after the gateway has started, since only this client heeds a proxy.
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
     api.set_provider(OFREPProvider(gateway.url, headers_factory=lambda: {"Authorization": f"Bearer {gateway.secret}"}))
     client = api.get_client()
 
@@ -252,7 +254,8 @@ def test_the_manuals_lines_of_node(gateway, server):
 
 
 @pytest.mark.slow
-def test_schemathesis_finds_no_server_error_and_no_answer_that_is_not_described(gateway):
+def test_schemathesis_finds_no_server_error_and_no_answer_that_is_not_described(gateway, monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
     Path("schemathesis.toml").write_text(
         '[[operations]]\ninclude-operation-id-regex = "choose|evaluate"\nparameters = { name = "routes" }\n'
     )
