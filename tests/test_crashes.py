@@ -97,7 +97,7 @@ def test_a_frozen_agent_is_lost_and_gets_new_work_when_it_thaws(server, spawn):
         return [row["pulls"] > 0 for row in server.admin.status("x", details=True).agent_table][2:] == [True]
 
     eventually(newcomer_has_pulled)
-    server.admin.stop("x", ARMS[0])
+    server.admin.stop("x")
     assert (frozen.wait(), server.admin.wait("x").agents_lost) == (0, 1)
 
 
@@ -162,7 +162,7 @@ def test_health_recovers_from_a_full_disk_without_any_call_that_writes(server):
     server.admin.create("x")
     _, unlimited = resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, (4096, resource.RLIM_INFINITY))
     with pytest.raises(brigand.UnavailableError):
-        server.admin.stop("x", ARMS[0])
+        server.admin.stop("x")
     with open_channel(resolve(server.url)) as channel:
         eventually(lambda: not is_serving())
         resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, (unlimited, unlimited))
