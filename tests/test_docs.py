@@ -42,6 +42,8 @@ def test_the_code_blocks_work(page):
             Path(title).write_text(code)
         elif language == "python":
             Path(f"block_{number}.py").write_text(code)
+            # OpenFeature's client, unlike brigand, sends even local requests to a proxy.
+            script += "no_proxy=127.0.0.1 " if "OFREPProvider" in code else ""
             script += f'"{sys.executable}" block_{number}.py\n'
         else:
             script += code
