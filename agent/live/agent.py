@@ -17,7 +17,7 @@ from brigand.agent.live.decision import Decision
 from brigand.agent.live.process import UNFORKED
 from brigand.agent.live.sampler import Among
 from brigand.agent.live.session import Session
-from brigand.agent.live.startup import Startup
+from brigand.agent.live.session_factory import SessionFactory
 from brigand.agent.live.sync.closing import CLOSING_S
 from brigand.common.errors import BrigandError, InputError
 from brigand.common.live.tokens import HEADER, experiment_of
@@ -101,8 +101,9 @@ class Agent:
             "reward_window": reward_window,
         }
         said |= {"min_share": min_share, "control": control, "family": family, "seed": seed}
-        startup, self._clock = Startup(name, arms, said, state), time if clock is None else _checked(clock, server)
-        self._session: Session = startup.alone(self._clock, log) if server is None else startup.with_server(server, log)
+        factory = SessionFactory(name, arms, said, state)
+        self._clock = time if clock is None else _checked(clock, server)
+        self._session: Session = factory.alone(self._clock, log) if server is None else factory.with_server(server, log)
         self._core, self._log = self._session.core, self._session.log
         self._warned, self._mistake = False, ""
         weakref.finalize(self, self._session.abandon).atexit = False

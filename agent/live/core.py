@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from brigand.agent.live.arms import LocalArms
+from brigand.agent.live.arm_values import ArmValues
 from brigand.agent.live.batches import PresampledDecision
 from brigand.agent.live.decision import Decision, TokenIssuer
 from brigand.agent.live.sampler import MAX_POLICIES, MAX_UNCOLLECTED, Among, Sampler
@@ -28,7 +28,7 @@ MAX_TOKEN_REWARDS, MAX_UNVERIFIED_CHARS = 100_000, 2**24
 
 class AgentCore:
     def __init__(
-        self, terms: Terms, arms: LocalArms, rng: np.random.Generator, records: Mapping[str, bytes] = {}
+        self, terms: Terms, arms: ArmValues, rng: np.random.Generator, records: Mapping[str, bytes] = {}
     ) -> None:
         definition = terms.definition
         self.name, self.arms, self.lock = definition.name, arms, threading.RLock()

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from brigand.agent.live.arms import LocalArms
+from brigand.agent.live.arm_values import ArmValues
 from brigand.agent.live.batches import DecisionBatch, DecisionPool, PresampledDecision, UnbatchedSampler
 from brigand.common.live.model import LiveModel
 from brigand.common.live.observations import Observations, Policy
@@ -29,7 +29,7 @@ class Sampler(DecisionPool):
     Each `collect` is a function that passes what `observations` gives to the model.
     """
 
-    def __init__(self, model: LiveModel, arms: LocalArms, rng: np.random.Generator) -> None:
+    def __init__(self, model: LiveModel, arms: ArmValues, rng: np.random.Generator) -> None:
         super().__init__()
         self._model, self._arms = model, arms
         self._rng, self._uniform = rng, random.Random(rng.bytes(32)).random

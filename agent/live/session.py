@@ -19,8 +19,8 @@ import numpy as np
 
 from brigand.agent.live.core import AgentCore
 from brigand.agent.live.local_state import LocalState
+from brigand.agent.live.model_store import ModelStore
 from brigand.agent.live.process import ProcessHooks, after_uwsgi_fork, in_uwsgi_master
-from brigand.agent.live.saved_model import ModelFile
 from brigand.agent.live.sync.closing import CLOSING_S, deliver, leave
 from brigand.agent.live.sync.link import SyncScheduler
 from brigand.agent.live.sync.thread import SyncThread
@@ -119,12 +119,12 @@ class LocalSession(Session):
     """With no server. What it learns goes to its file, and to its family on this machine, if it has those."""
 
     def __init__(
-        self, core: AgentCore, log_target: "LogTarget | None", clock: Callable[[], float], file: ModelFile | None
+        self, core: AgentCore, log_target: "LogTarget | None", clock: Callable[[], float], store: ModelStore | None
     ) -> None:
         super().__init__(core, log_target)
-        self._clock, self._file, self._family = clock, file, core.model.definition.settings.family
-        self.saves = bool(file or self._family)
-        self._save_at = time.monotonic() + SAVE_EVERY_S if file else math.inf
+        self._clock, self._store, self._family = clock, store, core.model.definition.settings.family
+        self.saves = bool(store or self._family)
+        self._save_at = time.monotonic() + SAVE_EVERY_S if store else math.inf
 
     def _start(self) -> bool:
         if self.log or self.saves:
@@ -153,8 +153,8 @@ class LocalSession(Session):
 
     def _save(self) -> None:
         try:
-            if self._file:
-                self._file.save(self.core, self._clock())
+            if self._store:
+                self._store.save(self.core, self._clock())
         except (OSError, BrigandError) as error:
             log.warning("%s: what was learned could not be saved: %s", self.core.name, error)
 
@@ -168,8 +168,8 @@ class LocalSession(Session):
 
     def after_fork(self, *, in_child: bool) -> None:
         super().after_fork(in_child=in_child)
-        if in_child and self._file:
-            self._file.restart()
+        if in_child and self._store:
+            self._store.restart()
 
 
 class ServerSession(Session):

@@ -10,7 +10,7 @@ from unittest import mock
 
 import numpy as np
 
-from brigand.agent.live.arms import LocalArms
+from brigand.agent.live.arm_values import ArmValues
 from brigand.agent.live.core import AgentCore
 from brigand.agent.live.local_state import LocalState
 from brigand.agent.live.sync.link import SyncScheduler
@@ -31,7 +31,7 @@ class LiveAgent(Caller):
     def __init__(self, world, definition, ledger):
         self.world, self.ledger = world, ledger
         self.issuer = world.rng.getrandbits(63)
-        self.core = AgentCore(Terms(definition=definition), LocalArms(), np.random.default_rng(self.issuer))
+        self.core = AgentCore(Terms(definition=definition), ArmValues(), np.random.default_rng(self.issuer))
         self.core.has_server = self.core.shares = True
         self.state = LocalState(ledger.folder, "x", URL)
         self.link = SyncScheduler(URL, self.core, RegisterRequest(seed=definition), self.state)

@@ -13,7 +13,7 @@ from brigand.common.live.terms import with_arms
 from brigand.proto.stored_live_pb2 import SavedModel
 
 
-class ModelFile:
+class ModelStore:
     """Invariant: while the file's generation is `_generation`, this process's model holds all that the file does.
 
     It is then saved whole. Otherwise what it has seen since its last save is added to the file's.

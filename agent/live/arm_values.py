@@ -12,7 +12,7 @@ from brigand.common.spec.tables.text import normalize_name
 from brigand.proto.live_pb2 import Terms
 
 
-class LocalArms:
+class ArmValues:
     """With no values, an Agent has no list, and takes all the experiment's arms by their names."""
 
     def __init__(self, values: Sequence[Any] = ()) -> None:

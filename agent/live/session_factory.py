@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from brigand.agent.live.arms import LocalArms
+from brigand.agent.live.arm_values import ArmValues
 from brigand.agent.live.core import AgentCore
 from brigand.agent.live.local_state import LocalState
-from brigand.agent.live.saved_model import ModelFile
+from brigand.agent.live.model_store import ModelStore
 from brigand.agent.live.session import LocalSession, ServerSession
 from brigand.common.errors import InputError, UnavailableError
 from brigand.common.live.terms import check_agrees, with_arms
@@ -35,7 +35,7 @@ if TYPE_CHECKING:
 Folder = str | os.PathLike[str]
 
 
-class Startup:
+class SessionFactory:
     """Checks the arguments. Those of `options` that are None were left out."""
 
     def __init__(self, name: str, arms: Any, options: dict[str, Any], state: Folder | None) -> None:
@@ -51,7 +51,7 @@ class Startup:
         if arms is not None:
             self._definition = define(name, spec, table)
         self._given: Settings = given_settings(spec)
-        self._arms, self._state, self._seed = LocalArms(values), state, spec.seed
+        self._arms, self._state, self._seed = ArmValues(values), state, spec.seed
 
     def with_server(self, server: ServerUrl, log: "LogTarget | None") -> ServerSession:
         definition = self._definition
@@ -67,16 +67,16 @@ class Startup:
         return ServerSession(core, log, server, register, LocalState(self._state, definition.name, server))
 
     def alone(self, clock: Callable[[], float], log: "LogTarget | None") -> LocalSession:
-        file = None if self._state is None else ModelFile(Path(self._state).absolute(), self._definition.name)
-        if not (saved := file and file.load()):
+        store = None if self._state is None else ModelStore(Path(self._state).absolute(), self._definition.name)
+        if not (saved := store and store.load()):
             saved = SavedModel(terms=self._first_terms())
             with suppress(OSError):  # Saving will say why.
-                saved = file.create(saved) if file else saved
+                saved = store.create(saved) if store else saved
         check_agrees(saved.terms.definition, self._given)
         terms = with_arms(saved.terms, self._definition.arms)
         core = AgentCore(terms, self._arms, np.random.default_rng(self._seed), saved.records)
-        core.shares = file is not None
-        return LocalSession(core, log, clock, file)
+        core.shares = store is not None
+        return LocalSession(core, log, clock, store)
 
     def _first_terms(self) -> Terms:
         definition = self._definition
