@@ -148,11 +148,17 @@ def score(arm, pull):
 RUN = ("run", "--arms", "1,2,3,4", "--reward-fn", "judge:score", "--agents", 2, "--concurrency", 2, "--seed", 1)
 
 
+def stall_at(size):
+    """Replaces the file whole. A call that read it empty would fail, and be made again."""
+    Path("next").write_text(str(size))
+    Path("next").replace("stall at")
+
+
 @pytest.fixture
 def started():
     Path("judge.py").write_text(JUDGE)
     Path("cases.jsonl").write_text("".join(json.dumps({"id": f"q{case}"}) + "\n" for case in range(300)))
-    Path("stall at").write_text("1000000")
+    stall_at(1_000_000)
     return lambda: Path("started").read_text().splitlines()
 
 
@@ -171,13 +177,13 @@ def rows_of(path):
     ids=["search", "pooled", "elimination"],
 )
 def test_after_a_kill_resume_repeats_only_the_calls_under_way(spawn, started, options):
-    Path("stall at").write_text("2000")
+    stall_at(2000)
     launcher = spawn(*RUN, *options)
     eventually(Path("stalled").exists)
     launcher.kill()
     launcher.communicate()
     before = len(started())
-    Path("stall at").write_text("1000000")
+    stall_at(1_000_000)
     (result,) = cli_json(*RUN, *options, "--resume")
     assert 100 < before < result.spent <= 400
     assert result.spent <= len(started()) <= result.spent + 4
@@ -239,7 +245,7 @@ def test_a_run_that_could_be_resumed_says_so(caplog):
 @pytest.mark.slow
 def test_calls_that_agents_never_handed_in_are_counted_and_used(server, spawn, started):
     server.admin.create("x", arms=list("1234"), agents=2, horizon=3000, algorithm="paper", seed=1)
-    Path("stall at").write_text("1500")
+    stall_at(1500)
     command = ("agent", "x", "--server", server.agent_file, "--reward-fn", "judge:score")
     agents = [spawn(*command) for _ in range(2)]
     eventually(Path("stalled").exists)
@@ -263,11 +269,11 @@ def test_calls_that_agents_never_handed_in_are_counted_and_used(server, spawn, s
 def test_a_server_gives_its_agents_the_cases_and_takes_any_number_of_them(server, spawn, started):
     create = ("create", "x", "--server", server.admin_file, "--arms", "1,2", "--cases", "cases.jsonl", "--agents", 1)
     cli(*create, "--budget", 40)
-    Path("stall at").write_text("0")
+    stall_at(0)
     command = ("agent", "x", "--server", server.agent_file, "--reward-fn", "judge:score")
     agents = [spawn(*command) for _ in range(2)]
     eventually(lambda: Path("started").exists() and len(started()) == 2)
-    Path("stall at").write_text("1000000")
+    stall_at(1_000_000)
     assert [agent.wait() for agent in agents] == [0, 0]
     cli(*create, "--budget", 50, "--resume")
     assert spawn(*command).wait() == 0
