@@ -1,6 +1,8 @@
 """Leases, the circuit breaker and resuming, on the real coordinator under a simulated clock."""
 
 from collections import Counter
+from functools import partial
+from itertools import compress
 
 import numpy as np
 import pytest
@@ -154,13 +156,48 @@ def test_lost_replies_and_restarts_of_the_server_repeat_no_pair_and_lose_none():
     assert sum(result.rewards.values()) == sum(rewards[pair] for pair in fleet.pairs)
 
 
+@pytest.mark.parametrize("fault", [LeasedFleet.give_back, LeasedFleet.restart_agent, None])
+def test_a_restarted_server_repeats_no_pair_whatever_it_first_hears(fault):
+    def call(arm, case, _, now):
+        return None if not fault and not now and arm else 0.5, 0.5
+
+    fleet = LeasedFleet(2, call, cases=CASES[:20], agents=1)
+    fleet.play(until=0.001)
+    fleet.restart_server()
+    if fault:
+        fault(fleet, 0)
+    else:
+        fleet.agents[0]["wakes"] = 0.5  # Its first news is of rewards and failures together.
+    assert fleet.play().pulls == {"0": 20, "1": 20}
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_under_any_faults_each_pair_is_paid_for_once(seed):
+    rng = np.random.default_rng(seed)
+    options = {"cases": CASES[:40], "agents": 2}
+    fleet = LeasedFleet(4, lambda *_: (None if rng.random() < 0.15 else 0.5, rng.choice([0.1, 0.3])), 3, **options)
+    while not fleet.coordinator.over:
+        rank = rng.choice([rank for rank, agent in enumerate(fleet.agents) if agent["wakes"] < np.inf])
+        faults = [fleet.restart_server, partial(fleet.give_back, rank), partial(fleet.restart_agent, rank)]
+        for fault in compress([*faults, partial(fleet.resume, 4, **options)], rng.random(4) < [0.5, 0.2, 0.2, 0.05]):
+            fault()
+        result = fleet.play(until=fleet.now + 0.3)
+    assert (result.ending, result.pulls, len(fleet.rewarded)) == ("cases", dict.fromkeys("0123", 40), 160)
+
+
 def test_the_leases_of_a_lost_agent_go_to_others():
     fleet = LeasedFleet(2, lambda arm, case, *_: 0.5, cases=CASES[:40], agents=2)
     fleet.play(until=0.7)
     fleet.coordinator.roster.depart(fleet.agents[1]["request"].member, fleet.now)
-    fleet.agents[1]["wakes"] = np.inf
+    fleet.agents[1] |= {"running": {}, "wakes": np.inf}
     result = fleet.play()
     assert (result.ending, result.pulls, result.agents_lost) == ("cases", {"0": 40, "1": 40}, 1)
+
+
+def test_a_search_can_be_resumed_before_its_first_call():
+    fleet = LeasedFleet(2, lambda *_: 0.5, budget=10)
+    fleet.resume(3, budget=20)
+    assert fleet.play().spent == 20
 
 
 def test_a_finished_search_goes_on_with_a_larger_budget_and_more_arms():

@@ -39,7 +39,7 @@ class CallLog:
             page = CallsPage.FromString(stored)
             self.causes |= {len(pages) * PAGE_ROWS + row: sys.intern(cause) for row, cause in page.causes.items()}
             pages.append(page.rows)
-        self._rows = np.frombuffer(b"".join(pages), ROW)
+        self._rows = np.frombuffer(bytearray().join(pages), ROW)
         self._length = len(self._rows)
         # The rows that stand for a call, rather than for the reuse of one.
         self.calls = int((self._rows["kind"] != REUSE).sum())

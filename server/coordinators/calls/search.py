@@ -2,7 +2,6 @@
 
 from collections import deque
 from collections.abc import Callable, Container, Sequence
-from functools import cached_property
 from itertools import chain
 
 import numpy as np
@@ -47,6 +46,8 @@ class SearchCoordinator(CallsCoordinator):
         # Format 1 stored only the sums of its calls.
         self._earlier_pulls = int(self._totals.pulls.sum())
         self._rng = random_stream(self.settings.seed, COORDINATOR, 2**33 + self.calls.next_serial)
+        # Not left until it is needed: while a request is settled, a call is for a moment neither leased nor stored.
+        self._order = self._restored_order()
 
     def join(self, request: JoinRequest, now: float) -> Welcome:
         priors, welcome = self.priors, super().join(request, now)
@@ -119,8 +120,7 @@ class SearchCoordinator(CallsCoordinator):
         planner, usable = self.planner, self.usable()
         return lambda: paired_estimates(planner, fit, usable, leader)
 
-    @cached_property
-    def _order(self) -> CaseOrder | NoCases:
+    def _restored_order(self) -> CaseOrder | NoCases:
         leased = np.array([each[:2] for held in self.dispatcher.leases.values() for each in held.values()], int)
         arms, cases = leased.reshape(-1, 2).T
         if (fit := self.fit()) is None:
