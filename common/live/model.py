@@ -17,7 +17,7 @@ from brigand.common.live.inference.tracker import ChangeTracker
 from brigand.common.live.observations import ArmSlots, Observations, Policy
 from brigand.common.live.report_snapshot import ReportSnapshot
 from brigand.common.live.tally import Tally
-from brigand.common.live.tallying import decode_tally, describe_offer, encode_tally, tally_of
+from brigand.common.live.tallying import decode_tallies, decode_tally, describe_offer, encode_tally, tally_of
 from brigand.common.results_builder import Estimates
 from brigand.common.stats.evidence import Array, Evidence
 from brigand.common.stats.packing import unpack_counts
@@ -99,6 +99,12 @@ class LiveModel(ArmSlots):
     def decode(self, data: bytes) -> Tally:
         """A delta from outside, if it could be true."""
         return decode_tally(data, self.slot_of_key, self.reward_model)
+
+    def add_deltas(self, deltas: Sequence[bytes], now: float) -> list[int]:
+        """Add them all or, if one could not be true, none. Returns the decisions in each."""
+        tally, decisions = decode_tallies(deltas, self.slot_of_key, self.reward_model)
+        self.add(tally.merged(tally.cells.time) if len(deltas) > 1 else tally, now)
+        return decisions
 
     def add(self, tally: Tally, now: float) -> None:
         self._now = now

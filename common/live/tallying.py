@@ -1,5 +1,6 @@
 """From single decisions and rewards to a tally, and from a tally to a delta and back."""
 
+import struct
 from collections.abc import Sequence
 
 import numpy as np
@@ -105,33 +106,43 @@ def encode_tally(tally: Tally, keys: Array) -> bytes:
 
 def decode_tally(data: bytes, slot_of_key: dict[int, int], model: RewardModel) -> Tally:
     """The inverse of `encode_tally`, for bytes that may come from anywhere."""
-    if not data:
-        return Tally.EMPTY
+    return decode_tallies([data], slot_of_key, model)[0] if data else Tally.EMPTY
+
+
+def decode_tallies(deltas: Sequence[bytes], slot_of_key: dict[int, int], model: RewardModel) -> tuple[Tally, list[int]]:
+    """Their sum, and the decisions in each. Checking many at once takes little longer than checking one."""
+    slots, tables, heads = [], [], []
     try:
-        arms = int.from_bytes(data[:8], "little")
-        slots = np.array([slot_of_key[key] for key in np.frombuffer(data, "<u8", arms, 8).tolist()], np.int64)
-        numbers = np.frombuffer(data, "<f8", offset=8 + 8 * arms)
-        tally = Tally(numbers[2:].reshape(len(Cells._fields), -1), float(numbers[0]), float(numbers[1]))
+        for data in deltas:
+            arms = int.from_bytes(data[:8], "little")
+            *keys, low, high = struct.unpack_from(f"<{arms}Q2d", data, 8)
+            tables.append(np.frombuffer(data, "<f8", -1, 24 + 8 * arms).reshape(len(Cells._fields), -1))
+            heads.append((len(slots), arms, low, high))
+            slots += [slot_of_key[key] for key in keys]
     except KeyError:
         raise InputError("the delta was refused: it counts an unknown arm") from None
-    except (ValueError, IndexError, OverflowError):
+    except (ValueError, struct.error):
         raise InputError("the delta was refused: it is malformed") from None
-    _check(tally, arms, model)
-    return tally.renumbered(slots)
+    delta_of_cell = np.arange(len(tables)).repeat([table.shape[1] for table in tables])
+    table, (first_slot, named, lows, highs) = np.concatenate(tables, axis=1), np.array(heads).T[:, delta_of_cell]
+    _check(table, named, lows, highs, model)
+    table[1:3] += first_slot * (table[1:3] >= 0)
+    tally = Tally(table, float(lows.min(initial=np.inf)), float(highs.max(initial=-np.inf)))
+    decisions = np.bincount(delta_of_cell, tally.cells.decisions * tally.raw, len(tables))
+    return tally.renumbered(np.array(slots, np.int64)), list(map(int, decisions.tolist()))
 
 
-def _check(tally: Tally, arms: int, model: RewardModel) -> None:
-    # NaN fails every comparison, so these also refuse it.
-    table, cells = tally.table, tally.cells
-    within = ((table >= _LEAST) & (table <= _MOST)).all() and table[1:3].max(initial=0) < arms
-    if not within or (table[1:5] % 1 * (_ALWAYS_WHOLE | (cells.rival < 0))).any():
+def _check(table: Array, arms: Array, low: Array, high: Array, model: RewardModel) -> None:
+    """`arms`, `low` and `high` are those of each cell's delta. NaN fails every comparison, so it is refused too."""
+    cells = Cells(*table)
+    within = ((table >= _LEAST) & (table <= _MOST)).all() and (table[1:3] < arms).all()
+    if not within or (table[1:5] != np.floor(table[1:5])).any(where=_ALWAYS_WHOLE | (cells.rival < 0)):
         raise InputError("the delta was refused: counts must be whole numbers, not negative, and within the limit")
     pulls = cells.pulls * (cells.rival > FIRST_DELAY)
-    low, high = (tally.low, tally.high) if pulls.any() or tally.low <= tally.high else (model.low, model.low)
-    reach = (high - low) / 2 + 1e-9 * max(abs(low), abs(high)) + 1e-300
-    if not (
-        model.low <= low <= high <= model.high
-        and (np.abs(cells.total - pulls * ((low + high) / 2)) <= pulls * reach).all()
-        and (cells.scatter <= np.sqrt(pulls) * reach).all()
-    ):
-        raise InputError("the delta was refused: the rewards' sum or spread is not possible within the reward range")
+    low, high = np.where((pulls == 0) & (low == np.inf) & (high == -np.inf), model.low, [low, high])
+    if ((model.low <= low) & (low <= high) & (high <= model.high)).all():
+        reach = (high - low) / 2 + 1e-9 * np.maximum(-low, high) + 1e-300
+        off_centre = np.abs(cells.total - pulls * ((low + high) / 2))
+        if ((off_centre <= pulls * reach) & (cells.scatter <= np.sqrt(pulls) * reach)).all():
+            return
+    raise InputError("the delta was refused: the rewards' sum or spread is not possible within the reward range")

@@ -122,6 +122,14 @@ class ContextualModel(LiveModel):
         tally = super().decode(plain)
         return joined_tally(tally, checked_rows(rows, tally, self.reward_model, self._window)) if rows else tally
 
+    def add_deltas(self, deltas: Sequence[bytes], now: float) -> list[int]:
+        if all(split_bytes(delta) == (b"", delta) for delta in deltas):
+            return super().add_deltas(deltas, now)
+        tallies = list(map(self.decode, deltas))
+        for tally in tallies:
+            self.add(tally, now)
+        return [tally.decisions for tally in tallies]
+
     def refresh(self, now: float) -> bool:
         self._context_reviews += 1
         resting = self._plain_rests() and self._context_reviews % RESTING_REVIEWS
