@@ -6,7 +6,9 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy.linalg import lapack
 from scipy.special import expit
+from threadpoolctl import ThreadpoolController
 
 from brigand import InputError
 from brigand.common.live.context.encoding import Encoder, pack
@@ -76,6 +78,20 @@ def test_the_fit_is_the_posterior_of_the_whole_model():
     assert fit.weights == pytest.approx(weights)
     asked = np.kron(np.eye(arms), x[0])
     assert fit.covariance(np.tile(x[0], (arms, 1))) == pytest.approx(asked @ covariance @ asked.T)
+
+
+def test_a_fit_takes_one_blas_thread_and_gives_the_others_back(monkeypatch):
+    blas, factorize, during = ThreadpoolController().select(user_api="blas"), lapack.dpotrf, set()
+
+    def watched(*arguments, **options):
+        during.update(library.num_threads for library in blas.lib_controllers)
+        return factorize(*arguments, **options)
+
+    monkeypatch.setattr(lapack, "dpotrf", watched)
+    with blas.limit(limits=2):
+        trained(100)
+        assert {library.num_threads for library in blas.lib_controllers} == {2}
+    assert during == {1}
 
 
 def test_the_quick_policy_follows_its_formula():

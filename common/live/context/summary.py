@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from brigand.common.live.context.encoding import Labels
+from brigand.common.live.context.learning.blas import one_blas_thread
 from brigand.common.live.context.learning.errors import Assessment
 from brigand.common.live.context.learning.learner import ContextLearner
 from brigand.common.live.context.learning.policy import ContextPolicy
@@ -31,6 +32,7 @@ class VarianceInflation:
 class Summary:
     """It copies all that it needs, so `estimates` is safe on any thread."""
 
+    @one_blas_thread()
     def __init__(
         self, learner: ContextLearner, labels: Labels, definition: Definition, arms: list[str], doubts: Doubts
     ) -> None:

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from brigand.common.live.context.learning.basis import Basis, most_columns
+from brigand.common.live.context.learning.blas import one_blas_thread
 from brigand.common.live.context.learning.changes import PERIODS_PER_WINDOW, Change
 from brigand.common.live.context.learning.errors import Assessment, Stretch
 from brigand.common.live.context.learning.learner_state import CHANGE, LearnerState
@@ -198,6 +199,7 @@ class ContextLearner:
         predicted, levels = (columns @ self.fit.weights.T)[contexts, arms], (columns @ self.fit.level)[contexts]
         return Stretch(arms, counts, totals, squares, predicted, levels)
 
+    @one_blas_thread()
     def _detect(self, table: RewardsByContext, now: float) -> Change | None:
         detector, columns = self.known.detector, self.known.basis.columns(table)
         stretch, doubt = self._stretch(table, columns), np.zeros(len(table))
@@ -211,6 +213,7 @@ class ContextLearner:
         self.probes = detector.probes(scores)
         return detector.change(scores, self.fit)
 
+    @one_blas_thread()
     def _follow(self, change: Change, earlier: Fit, now: float) -> None:
         known = self.known
         known.detector.follow(change, earlier, known.sums, len(np.unique(known.basis.groups)))
@@ -226,6 +229,7 @@ class ContextLearner:
             rows["arm"][rows["arm"] == key] = 0
             known.sample = replace(known.sample, rows=rows)
 
+    @one_blas_thread()
     def _take_in(self, table: RewardsByContext, *, steady: bool) -> None:
         known, columns = self.known, self.known.basis.columns(table)
         if known.basis_outcomes:

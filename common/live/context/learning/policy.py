@@ -7,6 +7,7 @@ import numpy as np
 
 from brigand.common.live.context.encoding import Entries
 from brigand.common.live.context.learning.basis import ABSENT, Basis
+from brigand.common.live.context.learning.blas import one_blas_thread
 from brigand.common.live.context.learning.regression import Fit
 from brigand.common.stats.evidence import Array
 
@@ -40,6 +41,7 @@ class ContextPolicy:
     quadrature, and give the very probabilities that are used.
     """
 
+    @one_blas_thread()
     def __init__(self, basis: Basis, fit: Fit, noisiness: Array) -> None:
         ramps, landmarks, arms = basis.ramps, basis.landmarks, len(fit.weights)
         self._slots, self._slot_of_ramp = basis.slots, basis.slot_of_ramp

@@ -13,6 +13,7 @@ import numpy as np
 
 from brigand.common.live.context.encoding import ELIGIBLE
 from brigand.common.live.context.learning.basis import CONSTANT, KERNEL
+from brigand.common.live.context.learning.blas import one_blas_thread
 from brigand.common.live.context.learning.sums import Sums
 from brigand.common.stats.evidence import Array
 
@@ -95,6 +96,7 @@ class Fit:
         return np.asarray(np.diag(np.vecdot(own, own)) + shared @ shared.T)
 
 
+@one_blas_thread()
 def fit(sums: Sums, groups: Array, spreads: VarianceComponents) -> tuple[Fit, VarianceComponents]:
     """`groups` are those of the columns. Also gives the spreads for the next fit."""
     names, group = np.unique(groups, return_inverse=True)
