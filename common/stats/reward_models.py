@@ -213,6 +213,8 @@ def _hedged_beta(wins: Array, losses: Array, priors: ArmPriors) -> tuple[Array, 
     """
     from scipy.special import betaln  # Slow to import, and only needed with a prior.
 
+    if len(wins) > 100 and np.ptp(priors.mean) == np.ptp(priors.variance) == 0:
+        priors = priors[:1]  # The arms share it, as they do a fitted one, which halves the work.
     mean = np.clip(priors.mean, 1e-9, 1 - 1e-9)
     alpha, beta = _beta_with(mean, priors.variance)
     broad_alpha, broad_beta = _beta_with(np.clip(priors.typical or mean, 1e-9, 1 - 1e-9), np.ones(1))
