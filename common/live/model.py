@@ -305,7 +305,7 @@ class LiveModel(ArmSlots):
         shares, scale = np.bincount(policy.slots, policy.probabilities, len(self.names)), beliefs.scale
         slots = self._slots[self._active]
         slots = slots[np.argsort(-shares[slots], kind="stable")[:most]]
-        means = np.where(beliefs.pulled, scale.origin + scale.unit * beliefs.present.mean, np.nan)
+        means = np.where(beliefs.present.pulled, scale.origin + scale.unit * beliefs.present.mean, np.nan)
         rows = zip(self.names[slots], shares[slots].tolist(), means[slots].tolist(), strict=True)
         return list(rows), float(beliefs.changes[-1, 1]) if len(beliefs.changes) else 0.0
 

@@ -49,27 +49,27 @@ def _beliefs_arrays(beliefs: Beliefs, *, whole: bool) -> list[Array]:
     arms = np.arange(len(beliefs))
     if not whole and len(arms) > VIEWED_ARMS:
         arms = np.sort(np.argpartition(-beliefs.state[2], VIEWED_ARMS)[:VIEWED_ARMS])
-    brief = np.concatenate([beliefs.hypotheses[1:4, :, 0], beliefs.state[:2]])[
+    brief = np.concatenate([beliefs.hypotheses[1:4, 0], beliefs.state[:2]])[
         :, : 0 if len(arms) == len(beliefs) else None
     ]
     clock = np.array([beliefs.decisions, beliefs.changed_at, beliefs.unrestricted, beliefs.upsets, beliefs.level.value])
-    detail = beliefs.hypotheses[:, arms], beliefs.state[:, arms], beliefs.tallies[:, arms]
+    detail = beliefs.hypotheses[..., arms].mT, beliefs.state[:, arms], beliefs.change_counts[..., arms].mT
     return [clock, beliefs.level.filters, brief.T, arms, *detail, beliefs.pairs]
 
 
 def _beliefs_from(arrays: Sequence[Array], scale: Scale, slots: Array, size: int) -> Beliefs:
     """The inverse of `_beliefs_arrays`, with its arm i in `slots[i]` of `size`."""
-    clock, filters, brief, arms, hypotheses, state, tallies, pairs = arrays
+    clock, filters, brief, arms, hypotheses, state, change_counts, pairs = arrays
     beliefs, detailed = Beliefs(scale), slots[arms.astype(np.int64)]
     beliefs.widen(size)
     beliefs.decisions, beliefs.changed_at, beliefs.unrestricted, beliefs.upsets, level = clock.tolist()
-    beliefs.level, kept = SharedBaseline(level, filters), min(hypotheses.shape[2], beliefs.hypotheses.shape[2])
+    beliefs.level, kept = SharedBaseline(level, filters), min(hypotheses.shape[2], beliefs.hypotheses.shape[1])
     listed = slots[: len(brief)]
-    beliefs.hypotheses[1:4, listed, 0], beliefs.state[:2, listed] = brief.T[:3], brief.T[3:]
-    Hypotheses(*beliefs.hypotheses).seen_at[listed, 0], ArmState(*beliefs.state).upsets[:] = brief.T[4], beliefs.upsets
-    beliefs.hypotheses[:, detailed, :kept] = hypotheses[:, :, :kept]
-    beliefs.hypotheses[0] /= beliefs.hypotheses[0].sum(axis=1, keepdims=True)
-    beliefs.state[:, detailed], beliefs.tallies[:, detailed] = state, tallies
+    beliefs.hypotheses[1:4, 0, listed], beliefs.state[:2, listed] = brief.T[:3], brief.T[3:]
+    Hypotheses(*beliefs.hypotheses).seen_at[0, listed], ArmState(*beliefs.state).upsets[:] = brief.T[4], beliefs.upsets
+    beliefs.hypotheses[:, :kept, detailed] = hypotheses.mT[:, :kept]
+    beliefs.hypotheses[0] /= beliefs.hypotheses[0].sum(axis=0)
+    beliefs.state[:, detailed], beliefs.change_counts[..., detailed] = state, change_counts.mT
     if len(pairs) and size <= MOST_COUPLED:
         beliefs.pairs = np.zeros((size, size))
         beliefs.pairs[np.ix_(slots, slots)] = pairs

@@ -84,7 +84,7 @@ class ReportSnapshot:
 
     def _changes(self) -> list[dict[str, Any]]:
         """The mean after an arm's latest change is its average since, which is better known by now than it was then."""
-        scale, top = self.beliefs.scale, Hypotheses(*self.beliefs.hypotheses[:, :, 0])
+        scale, top = self.beliefs.scale, Hypotheses(*self.beliefs.hypotheses[:, 0])
         since = scale.shifted(top.mean, top.worth, top.seen_at - self.beliefs.state[1])[0]
         return [
             {

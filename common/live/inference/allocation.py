@@ -40,21 +40,21 @@ def _normal_draws() -> Array:
 def with_doubt(shares: Array, chance: Array, centre: Array, width: Array, step: float = 0, boost: float = 0) -> Array:
     """Mix `shares`, which suppose that each arm's first hypothesis is true, with what its others would give it.
 
-    Rows are arms, and each hypothesis is a normal belief on an axis where more is better. To first order in the
+    Columns are arms, and each hypothesis is a normal belief on an axis where more is better. To first order in the
     doubt, an arm is best under another hypothesis if it then beats the best of the other arms. Given the axis's
     natural `step`, these chances are weighted for exploring, those of a large rise by `boost` more.
     """
-    second, first = np.argsort(centre[:, 0] - width[:, 0])[-2:]
+    second, first = np.argpartition(centre[0] - width[0], -2)[-2:]
     rival = np.full(len(shares), first)
     rival[first] = second
-    lead = centre[:, 1:] - centre[rival, :1]
-    wins = chance[:, 1:] * ndtr(lead / np.hypot(width[:, 1:], width[rival, :1]))
-    gained = explored = wins.sum(axis=1)
+    lead = centre[1:] - centre[0, rival]
+    wins = chance[1:] * ndtr(lead / np.sqrt(width[1:] ** 2 + width[0, rival] ** 2))
+    gained = explored = wins.sum(axis=0)
     if step:
-        far = (wins * np.clip((lead + width[:, 1:]) / step, 0, 1) ** 2).sum(axis=1)
+        far = (wins * np.minimum(np.maximum((lead + width[1:]) / step, 0), 1) ** 2).sum(axis=0)
         explored = ExplorationConstants.NEAR * gained + far * boost / (1 + far / ExplorationConstants.SMALL)
-    mixed = chance[:, 0] * shares + explored
-    mixed[first] = (chance[first, 0] + gained[first]) * shares[first]
+    mixed = chance[0] * shares + explored
+    mixed[first] = (chance[0, first] + gained[first]) * shares[first]
     mixed[second] += max(shares[first] - mixed[first], 0)
     return np.asarray(mixed / mixed.sum())
 
@@ -67,7 +67,7 @@ class Allocation:
         self._model, self._turn, self._lists = scale.model, int(beliefs.decisions), 0
         worth, m2 = present.worth, present.m2
         if coupled := len(beliefs.pairs):
-            joint = beliefs.joint_precision(present.mean, worth, Hypotheses(*beliefs.hypotheses).paired[:, 0])
+            joint = beliefs.joint_precision(present.mean, worth, Hypotheses(*beliefs.hypotheses).paired[0])
             leader = slots[active[(scale.sign * present.mean[slots[active]]).argmax()]]
             worth = np.clip(_against(joint, leader) / scale.slope(present.mean), np.minimum(worth, 2), worth)
             m2 = m2 * np.maximum(worth - 1, 0) / np.maximum(present.worth - 1, 1e-300)
@@ -88,14 +88,18 @@ class Allocation:
             self.shares[active] = self._counted(
                 self._draws[active], np.minimum(self.shares[active], ExplorationConstants.MOST_FLOOR)
             )
-        if len(active) > 1 and beliefs.watching:
+        if len(active) > 1 and present.watching:
             if len(active) > ExplorationConstants.MOST_DOUBTED:
-                active = active[np.argsort(-self.shares[active])[: ExplorationConstants.MOST_DOUBTED]]
-            held, bells = self.shares[active].sum(), beliefs.bells(slots[active])
+                active = active[
+                    np.argpartition(-self.shares[active], ExplorationConstants.MOST_DOUBTED)[
+                        : ExplorationConstants.MOST_DOUBTED
+                    ]
+                ]
+            held, outlook = self.shares[active].sum(), beliefs.outlook(slots[active])
             boost = (
                 ExplorationConstants.FAR * (beliefs.decisions / (beliefs.decisions + ExplorationConstants.YOUTH)) ** 2
             )
-            self.shares[active] = held * with_doubt(self.shares[active] / held, *bells, present.step, boost)
+            self.shares[active] = held * with_doubt(self.shares[active] / held, *outlook, present.step, boost)
 
     def _thompson(self, arms: Array) -> Array:
         if len(arms) == len(self.evidence):

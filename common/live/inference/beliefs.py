@@ -2,7 +2,7 @@
 
     link(mean of arm a) = the arm's own value + the level + its audience
 
-The arm's own value changes now and then (changepoints.py), the level wanders (level.py), and an arm that only some
+The arm's own value changes now and then (changepoints.py), the level wanders (baseline.py), and an arm that only some
 visitors may see has an audience that is better or worse than the average.
 """
 
@@ -13,7 +13,7 @@ import numpy as np
 
 from brigand.common.live.inference import changepoints
 from brigand.common.live.inference.baseline import SharedBaseline
-from brigand.common.live.inference.changepoints import ChangeKind, HazardConstants, Hypotheses, Population
+from brigand.common.live.inference.changepoints import KINDS, ChangeKind, HazardConstants, Hypotheses, Population
 from brigand.common.live.inference.scales import Scale
 from brigand.common.stats.evidence import Array, Evidence
 
@@ -51,6 +51,9 @@ class CurrentEstimates(NamedTuple):
     noise: Array
     step: float
     population: Population
+    pulled: Array
+    # Whether any arm is known well enough for a change in it to be noticed.
+    watching: bool
 
 
 class Beliefs:
@@ -62,8 +65,8 @@ class Beliefs:
         self.upsets = 0.0
         self.hypotheses = changepoints.blank_hypotheses(scale, 0, 1)
         self.state = np.zeros((len(ArmState._fields), 0))
-        # The expected number of changes of each arm and kind so far, and the exposure to them.
-        self.tallies = np.zeros((2, 0, len(ChangeKind)))
+        # The expected number of changes of each kind and arm so far, and the exposure to them.
+        self.change_counts = np.zeros((2, len(KINDS), 0))
         # How much has been learned of each pair of arms from restricted decisions. Empty if there were none.
         self.pairs = np.zeros((0, 0))
         # A row for each change announced: the arm, the time, and the means before and after.
@@ -74,17 +77,20 @@ class Beliefs:
         return int(self.state.shape[1])
 
     def copy(self) -> "Beliefs":
-        return copy.deepcopy(self, {id(self.scale): self.scale, id(self._present): self._present})
+        other = copy.copy(self)
+        vars(other).update({name: value.copy() for name, value in vars(self).items() if isinstance(value, np.ndarray)})
+        other.level = SharedBaseline(self.level.value, self.level.filters.copy())
+        return other
 
     def widen(self, arms: int) -> None:
         """Add arms that were never pulled, up to this many."""
         known, kept = len(self), changepoints.kept_hypotheses(arms)
         if arms > known:
-            table, kept = changepoints.blank_hypotheses(self.scale, arms, kept), min(kept, self.hypotheses.shape[2])
-            table[:, :known, :kept] = self.hypotheses[:, :, :kept]
+            table, kept = changepoints.blank_hypotheses(self.scale, arms, kept), min(kept, self.hypotheses.shape[1])
+            table[:, :kept, :known] = self.hypotheses[:, :kept]
             self.hypotheses, self._present = table, None
             self.state = np.pad(self.state, ((0, 0), (0, arms - known)))
-            self.tallies = np.pad(self.tallies, ((0, 0), (0, arms - known), (0, 0)))
+            self.change_counts = np.pad(self.change_counts, ((0, 0), (0, 0), (0, arms - known)))
             if len(self.pairs):
                 self.pairs = np.pad(self.pairs, (0, arms - known)) if arms <= MOST_COUPLED else np.zeros((0, 0))
 
@@ -92,61 +98,60 @@ class Beliefs:
         """Take evidence from before the first step, with this chance that each arm is not what it was then."""
         rows, (mean, worth) = Hypotheses(*self.hypotheses), self.scale.blank
         total = (seen.total - self.scale.origin * seen.pulls) / self.scale.unit
-        rows.worth[:, 0], rows.m2[:, 0] = worth + seen.pulls, seen.m2 / self.scale.unit / self.scale.unit
-        rows.mean[:, 0] = (mean * worth + total) / np.maximum(worth + seen.pulls, 1e-300)
+        rows.worth[0], rows.m2[0] = worth + seen.pulls, seen.m2 / self.scale.unit / self.scale.unit
+        rows.mean[0] = (mean * worth + total) / np.maximum(worth + seen.pulls, 1e-300)
         self._present = None
         if doubt:
-            odds = doubt / (1 - doubt) * np.outer(seen.pulls > 0, np.array([0.1, 0.5, 0.4, 0, 0, 0]))
+            odds = doubt / (1 - doubt) * np.outer([0.1, 0.5, 0.4, 0, 0, 0], seen.pulls > 0)
             table = self.with_newborn(np.arange(len(self)), odds)
-            self.hypotheses = changepoints.pruned(table, rows.mean.shape[1], self.scale, self.present.noise)
+            self.hypotheses = changepoints.pruned(table, len(rows.mean), self.scale, self.present.noise)
 
     @property
     def present(self) -> CurrentEstimates:
         if self._present is None:
-            scale, top, state = self.scale, Hypotheses(*self.hypotheses[:, :, 0]), ArmState(*self.state)
-            mean, worth = scale.shifted(top.mean, top.worth, (self.level.value - state.level) * self.pulled)
+            scale, top, state = self.scale, Hypotheses(*self.hypotheses[:, 0]), ArmState(*self.state)
+            pulled = (top.worth > scale.blank[1]) | (state.pulled_at > 0)
+            mean, worth = scale.shifted(top.mean, top.worth, (self.level.value - state.level) * pulled)
             noise, step = scale.noise(mean, worth, top.m2)
             population = Population.of(scale.link(mean), worth * scale.information(mean, noise), step)
-            self._present = CurrentEstimates(mean, worth, top.m2.copy(), noise, step, population)
+            watching = bool(self.changed_at or worth.max() >= LEAST_WORTH)
+            self._present = CurrentEstimates(mean, worth, top.m2.copy(), noise, step, population, pulled, watching)
         return self._present
 
-    def changed(self) -> None:
+    def invalidate(self) -> None:
         """To be called after any change to the arrays."""
         self._present = None
 
-    @property
-    def pulled(self) -> Array:
-        return np.asarray((self.hypotheses[2, :, 0] > self.scale.blank[1]) | (self.state[0] > 0))
+    def outlook(self, arms: Array) -> tuple[Array, Array, Array]:
+        """All hypotheses about these arms, with those of a change since each was last pulled.
 
-    def outlook(self, arms: Array) -> Hypotheses:
-        """All hypotheses about these arms, with those of a change since each was last pulled."""
-        return Hypotheses(*self.with_newborn(arms, self.exposure(arms) * changepoints.hazards(*self.tallies)[arms]))
-
-    @property
-    def watching(self) -> bool:
-        """Whether any arm is known well enough for a change in it to be noticed."""
-        return bool(self.changed_at or self.present.worth.max() >= LEAST_WORTH)
-
-    def bells(self, arms: Array) -> tuple[Array, Array, Array]:
-        """The chance of each hypothesis of the outlook, and its centre and width on the link, where more is better."""
-        rows, scale = self.outlook(arms), self.scale
-        precision = rows.worth * scale.information(rows.mean, self.present.noise[arms, None])
-        return rows.chance, scale.sign * scale.link(rows.mean), 1 / np.sqrt(precision + 1e-300)
+        Gives the chance of each, and its centre and width on the link, turned so that more is better.
+        """
+        expected, scale = self.exposure(arms) * changepoints.hazards(self.change_counts, arms), self.scale
+        chance, mean, worth = self.with_newborn(arms, expected)[:3]
+        precision = worth * scale.information(mean, self.present.noise[arms])
+        return chance, scale.sign * scale.link(mean), 1 / np.sqrt(precision + 1e-300)
 
     def exposure(self, arms: Array) -> Array:
-        top, state = Hypotheses(*self.hypotheses[:, arms, 0]), ArmState(*self.state[:, arms])
-        exposure = np.empty((len(arms), len(ChangeKind)))
-        exposure[:] = (self.decisions - state.pulled_at)[:, None]
-        exposure[:, ChangeKind.BACK] *= (top.before_width > 0) / (self.decisions - top.born + HazardConstants.SHORTEST)
-        travel = np.abs(self.level.value - state.level) / self.present.population.spread
-        exposure[:, ChangeKind.LEFT_BEHIND] = travel * (1 - state.traffic)
-        exposure[:, ChangeKind.RESHUFFLED] = self.upsets - state.upsets
-        return np.asarray(exposure * (self.pulled[arms, None] & self.watching))
+        """To each kind of change, since each of these arms was last pulled."""
+        top, state = Hypotheses(*self.hypotheses[:, 0].take(arms, axis=1)), ArmState(*self.state.take(arms, axis=1))
+        exposure, present = np.empty((len(KINDS), len(arms))), self.present
+        exposure[:] = self.decisions - state.pulled_at
+        exposure[ChangeKind.BACK] *= (top.before_width > 0) / (self.decisions - top.born + HazardConstants.SHORTEST)
+        travel = np.abs(self.level.value - state.level) / present.population.spread
+        exposure[ChangeKind.LEFT_BEHIND] = travel * (1 - state.traffic)
+        exposure[ChangeKind.RESHUFFLED] = self.upsets - state.upsets
+        return np.asarray(exposure * (present.pulled[arms] & present.watching))
 
     def with_newborn(self, arms: Array, expected: Array) -> Array:
-        present, table, level = self.present, self.hypotheses[:, arms], self.level.value
-        table[1], table[2] = self.scale.shifted(table[1], table[2], ((level - self.state[1]) * self.pulled)[arms, None])
-        return changepoints.with_newborn(table, expected, self.scale, present.noise[arms], present.population, level)
+        """These arms' hypotheses at the present level, and one more for each kind of change."""
+        present, (rows, kept, _), level = self.present, self.hypotheses.shape, self.level.value
+        table = np.zeros((rows, kept + len(KINDS), len(arms)))
+        table[:, :kept] = old = self.hypotheses.take(arms, axis=2)
+        moved = (level - self.state[1, arms]) * present.pulled[arms]
+        table[1, :kept], table[2, :kept] = self.scale.shifted(old[1], old[2], moved)
+        changepoints.add_newborn(table, expected, self.scale, present.noise[arms], present.population, level)
+        return table
 
     def joint_precision(self, mean: Array, worth: Array, paired: Array) -> Array:
         """Of the arms' values on the link, for a noise of 1: what each shows alone, plus a graph's Laplacian.

@@ -4,6 +4,7 @@ An arm has a few hypotheses, each "its last change was then, of this kind", with
 rewards since. Whenever the arm is pulled, one more is born for each kind of change, and the least likely are dropped.
 """
 
+import math
 from enum import IntEnum
 from functools import cache
 from typing import NamedTuple
@@ -23,9 +24,11 @@ class ChangeKind(IntEnum):
     RESHUFFLED = 5  # It was redrawn when a busy arm changed.
 
 
-KINDS = np.arange(len(ChangeKind))
+KINDS = np.arange(len(ChangeKind), dtype=float)[:, None]
 # The kind of a hypothesis that is no longer in doubt.
 SETTLED = -1
+# Pairs of hypotheses that are compared at once. Larger arrays come fresh from the system, which is slow.
+MOST_COMPARISONS = 16_000
 
 
 class HazardConstants:
@@ -54,7 +57,7 @@ class HazardConstants:
 
 
 class Hypotheses(NamedTuple):
-    """The rows of a table of (arms, hypotheses). The first hypothesis of each arm is its likeliest."""
+    """The rows of a table of (hypotheses, arms). The first hypothesis of each arm is its likeliest."""
 
     chance: Array
     mean: Array
@@ -78,9 +81,9 @@ def kept_hypotheses(arms: int) -> int:
 
 
 def blank_hypotheses(scale: Scale, arms: int, kept: int) -> Array:
-    table = np.zeros((len(Hypotheses._fields), arms, kept))
+    table = np.zeros((len(Hypotheses._fields), kept, arms))
     rows = Hypotheses(*table)
-    rows.chance[:, 0], rows.kind[:] = 1, SETTLED
+    rows.chance[0], rows.kind[:] = 1, SETTLED
     rows.mean[:], rows.worth[:] = scale.blank
     return table
 
@@ -98,55 +101,50 @@ class Population(NamedTuple):
         # An arm counts fully once it is known to about a natural step.
         say = precision / (precision + 4 / step**2) + 1e-300
         centre = float(say @ link / say.sum())
-        spread = np.sqrt(say @ (link - centre) ** 2 / say.sum())
-        return cls(centre, float(np.hypot(spread, HazardConstants.LEAST_SPREAD * step)), step)
+        spread = math.sqrt(say @ (link - centre) ** 2 / say.sum())
+        return cls(centre, math.hypot(spread, HazardConstants.LEAST_SPREAD * step), step)
 
 
-def hazards(changes: Array, exposure: Array) -> Array:
-    """Each arm's rate of each kind: a Gamma posterior around the rate of all arms, itself one around the prior."""
-    prior = HazardConstants.PRIOR / len(changes) ** HazardConstants.SHARED
-    pooled = (HazardConstants.PRIOR_CHANGES + changes.sum(axis=0)) / (
-        HazardConstants.PRIOR_CHANGES / prior + exposure.sum(axis=0)
-    )
-    return np.asarray((1 + changes) / (1 / pooled + exposure))
+def hazards(counts: Array, arms: Array) -> Array:
+    """These arms' rates of each kind: a Gamma posterior around the rate of all arms, itself one around the prior.
+
+    `counts` has every arm's expected number of changes so far, and its exposure to them.
+    """
+    prior = HazardConstants.PRIOR / counts.shape[2] ** HazardConstants.SHARED
+    (all_changes, all_exposure), (changes, exposure) = counts.sum(axis=2), counts.take(arms, axis=2)
+    between = (HazardConstants.PRIOR_CHANGES / prior + all_exposure) / (HazardConstants.PRIOR_CHANGES + all_changes)
+    return np.asarray((1 + changes) / (between[:, None] + exposure))
 
 
-def with_newborn(
+def add_newborn(
     table: Array, expected: Array, scale: Scale, noise: Array, population: Population, level: float
-) -> Array:
-    """The table with a hypothesis more for each kind, of which each arm is `expected` to have had that many changes."""
-    top, new = Hypotheses(*table[:, :, 0]), np.empty((*table.shape[:2], len(ChangeKind)))
-    rows, link = Hypotheses(*new), scale.link(top.mean)
-    width = 1 / np.sqrt(top.worth * scale.information(top.mean, noise) + 1e-300)
+) -> None:
+    """Fill the table's last places with a hypothesis for each kind, of which `expected` changes are to be expected."""
+    top, new = Hypotheses(*table[:, 0]), Hypotheses(*table[:, -len(KINDS) :])
+    link, width = scale.link(top.mean), 1 / np.sqrt(top.worth * scale.information(top.mean, noise) + 1e-300)
+    own, moved = link - level, top.seen_at - level
 
-    centres, widths = np.empty((2, len(link), len(ChangeKind)))
-    centres[:], widths[:] = link[:, None], width[:, None]
-    redrawn = [ChangeKind.REDRAWN, ChangeKind.RESHUFFLED]
-    centres[:, redrawn], widths[:, redrawn] = population.centre, HazardConstants.REDRAWN * population.spread
-    widths[:, ChangeKind.NUDGED] = np.hypot(width, HazardConstants.NUDGED * population.spread)
-    centres[:, ChangeKind.BACK], widths[:, ChangeKind.BACK] = (
-        top.before + level,
-        np.hypot(top.before_width, 0.1 * population.spread),
-    )
-    centres[:, ChangeKind.LEFT_BEHIND] += top.seen_at - level
-    widths[:, ChangeKind.LEFT_BEHIND] = np.hypot(width, HazardConstants.BEHIND * (top.seen_at - level))
-    rows.mean[:], rows.worth[:] = scale.belief(centres, widths, noise[:, None])
-    rows.mean[:, ChangeKind.ANYTHING], rows.worth[:, ChangeKind.ANYTHING] = scale.vague(top.mean)
+    centres, widths = np.empty((2, *expected.shape))
+    centres[:], widths[:] = population.centre, HazardConstants.REDRAWN * population.spread
+    for kind, centre, known, added in (
+        (ChangeKind.NUDGED, link, width, HazardConstants.NUDGED * population.spread),
+        (ChangeKind.BACK, top.before + level, top.before_width, 0.1 * population.spread),
+        (ChangeKind.LEFT_BEHIND, link + moved, width, HazardConstants.BEHIND * moved),
+    ):
+        centres[kind], widths[kind] = centre, np.sqrt(known * known + added * added)
+    new.mean[:], new.worth[:] = scale.belief(centres, widths, noise)
+    new.mean[ChangeKind.ANYTHING], new.worth[ChangeKind.ANYTHING] = scale.vague(top.mean)
 
-    total = expected.sum(axis=1, keepdims=True)
-    rows.chance[:] = expected / (1 + total)
-    rows.m2[:], rows.seen_at[:], rows.kind[:] = noise[:, None] * np.maximum(rows.worth - 1, 0), level, KINDS
+    new.chance[:] = expected
+    table[0] /= 1 + expected.sum(axis=0)
+    new.m2[:], new.seen_at[:], new.kind[:] = noise * np.maximum(new.worth - 1, 0), level, KINDS
     # A hypothesis with few rewards of its own may be no more than a blurred first sight of the same change. And an
     # arm that has fallen a long way may always go back to where it fell from, however it shifts meanwhile.
-    fallen = scale.sign * (top.before + level - link) > HazardConstants.FALL * population.step
-    passing = (top.before_width > 0) & ((top.worth < HazardConstants.ESTABLISHED) | fallen)
-    passing = passing[:, None] & (KINDS != ChangeKind.BACK)
-    rows.before[:] = np.where(passing, top.before[:, None], (link - level)[:, None])
-    rows.before_width[:] = np.where(passing, top.before_width[:, None], width[:, None])
-    rows.time[:] = rows.born[:] = rows.paired[:] = 0
-    both = np.concatenate([table, new], axis=2)
-    both[0, :, : table.shape[2]] /= 1 + total
-    return both
+    new.before[:], new.before_width[:] = own, width
+    if top.before_width.any():
+        fallen = scale.sign * (top.before - own) > HazardConstants.FALL * population.step
+        passing = (top.before_width > 0) & ((top.worth < HazardConstants.ESTABLISHED) | fallen)
+        np.copyto(table[-2:, -len(KINDS) :], table[-2:, :1], where=passing & (KINDS != ChangeKind.BACK))
 
 
 def pruned(table: Array, kept: int, scale: Scale, noise: Array) -> Array:
@@ -154,28 +152,38 @@ def pruned(table: Array, kept: int, scale: Scale, noise: Array) -> Array:
 
     By chance alone, near copies of the first would crowd out the long shots from which a change is noticed.
     """
-    arms = np.arange(table.shape[1])[:, None]
-    table = table[:, arms, np.argsort(-table[0], axis=1)]
-    rows = Hypotheses(*table)
-    link, precision = scale.link(rows.mean), rows.worth * scale.information(rows.mean, noise[:, None]) + 1e-100
-    # Twice the symmetric Kullback-Leibler divergence of each pair of normal beliefs.
-    ratio = precision[:, :, None] / precision[:, None]
-    apart = (
-        np.square(link[:, :, None] - link[:, None]) * (precision[:, :, None] + precision[:, None])
-        + ratio
-        + 1 / ratio
-        - 2
+    _, size, count = table.shape
+    if count > (most := MOST_COMPARISONS // size**2):
+        blocks = (slice(start, start + most) for start in range(0, count, most))
+        return np.concatenate([pruned(table[..., block], kept, scale, noise[block]) for block in blocks], axis=2)
+    arms, flat = np.arange(count), table.reshape(len(table), -1)
+    order = (-table[0]).argsort(axis=0) * count + arms
+    chance, mean, worth = flat[:3].take(order, axis=1)
+    link, precision = scale.link(mean), worth * scale.information(mean, noise) + 1e-100
+
+    likelier, other = _pairs(size)
+    novelty = np.full((size * size, count), np.inf)
+    novelty[likelier * size + other] = _divergence(link[likelier], precision[likelier], link[other], precision[other])
+    novelty = novelty.reshape(size, size, count).min(axis=0)
+    value = np.where(chance > 0, np.log1p(novelty) * chance**HazardConstants.LONG_SHOTS, -1)
+    ranked = (-value).argsort(axis=0, kind="stable")
+    keeping, dropped = np.sort(ranked[:kept], axis=0) * count + arms, ranked[kept:] * count + arms
+
+    apart = _divergence(
+        link.take(keeping), precision.take(keeping), *(row.take(dropped)[:, None] for row in (link, precision))
     )
-    novelty = (apart + _not_likelier(table.shape[2])).min(axis=2)
-    value = np.where(rows.chance > 0, np.log1p(novelty) * rows.chance**HazardConstants.LONG_SHOTS, -1)
-    keeping = np.sort(np.argpartition(-value, kept - 1, axis=1)[:, :kept], axis=1)
-    heirs = apart[arms, keeping].argmin(axis=1) + kept * arms
-    chance = np.bincount(heirs.ravel(), rows.chance.ravel(), kept * len(arms)).reshape(-1, kept)
-    table = table[:, arms, keeping]
-    table[0] = chance
-    return table
+    heirs = apart.argmin(axis=1) * count + arms
+    table = flat.take(order.take(keeping), axis=1)
+    table[0] += np.bincount(heirs.ravel(), chance.take(dropped).ravel(), kept * count).reshape(kept, count)
+    return np.asarray(table)
+
+
+def _divergence(centre: Array, precision: Array, other_centre: Array, other_precision: Array) -> Array:
+    """Twice the symmetric Kullback-Leibler divergence of two normal beliefs."""
+    ratio = precision / other_precision
+    return np.asarray(np.square(centre - other_centre) * (precision + other_precision) + ratio + 1 / ratio - 2)
 
 
 @cache
-def _not_likelier(size: int) -> Array:
-    return np.triu(np.full((size, size), np.inf))
+def _pairs(size: int) -> tuple[Array, ...]:
+    return np.triu_indices(size, 1)

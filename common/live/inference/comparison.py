@@ -27,6 +27,7 @@ class TrafficBatch:
         each = Evidence(self.pulls[raw], self.total[raw], (cells.scatter[raw] / scale.unit) ** 2)
         self.rewards = each.grouped(self.arm[raw], self._size)
         self.restricted = self.by_arm(self.pulls * (self.rival == RESTRICTED))
+        self.any_restricted = bool(self.restricted.any())
 
         # Cells are in order of time.
         self.stratum = np.concatenate([[0], (cells.time[1:] != cells.time[:-1]).cumsum()])
@@ -46,8 +47,6 @@ class TrafficBatch:
 
     def timing(self, means: Array) -> Array:
         """How much of each arm's total is owed to its having been pulled in the better strata of this step."""
-        if not self.stratum[-1]:
-            return np.zeros(self._size)
         pulls, residuals = self.pulls * self.plain, self.residuals(means) * self.plain
         levels = np.bincount(self.stratum, residuals - pulls * (residuals.sum() / max(pulls.sum(), 1e-300)))
         return self.by_arm(pulls * (levels / self.stratum_size)[self.stratum])

@@ -64,16 +64,16 @@ def estimates(
     late = lateness / scale.slope(present.mean[slots]) ** 2
     posterior = _widened(posterior, late).sharpened(1 - EstimateConstants.MOVING * (1 - beliefs.level.filters[0, 0]))
 
-    chance, centre, width = beliefs.bells(slots)
-    changed = Hypotheses(*beliefs.hypotheses).before_width[slots, 0] > 0
-    chance[:, ChangeKind.BACK - len(ChangeKind)] += (
+    chance, centre, width = beliefs.outlook(slots)
+    changed = Hypotheses(*beliefs.hypotheses).before_width[0, slots] > 0
+    chance[ChangeKind.BACK - len(ChangeKind)] += (
         EstimateConstants.GONE_BACK * changed * (np.arange(len(slots)) != leader)
     )
-    chance /= chance.sum(axis=1, keepdims=True)
+    chance /= chance.sum(axis=0)
     p_best = np.zeros(len(slots))
     p_best[active] = chances_of_best(posterior[active].with_variance_floor(), points=128)
     if len(active) > 1:
-        p_best[active] = with_doubt(p_best[active], chance[active], centre[active], width[active])
+        p_best[active] = with_doubt(p_best[active], chance[:, active], centre[:, active], width[:, active])
         overtaking = _ties(posterior, leader, present.step) * EstimateConstants.EQUAL / (len(active) - 1)
         overtaking = overtaking / (1 + overtaking) + better / (better + worth * gaps)
         overtaking += worse / (worse + worth[leader] * gaps) / (len(active) - 1)
@@ -87,9 +87,9 @@ def estimates(
     widened = _widened(posterior, level).sharpened(EstimateConstants.STARVED)
     first, kinds, _ = distinct(widened.parameters)
     low, high = (widened[first].quantile(end)[kinds] for end in (0.025, 0.975))
-    plausible, reach = chance[:, 1:] >= EstimateConstants.PLAUSIBLE, 1.96 * np.sqrt(width[:, 1:] ** 2 + level)
-    low = np.minimum(low, np.where(plausible, scale.inverse(centre[:, 1:] - reach), np.inf).min(axis=1))
-    high = np.maximum(high, np.where(plausible, scale.inverse(centre[:, 1:] + reach), -np.inf).max(axis=1))
+    plausible, reach = chance[1:] >= EstimateConstants.PLAUSIBLE, 1.96 * np.sqrt(width[1:] ** 2 + level)
+    low = np.minimum(low, np.where(plausible, scale.inverse(centre[1:] - reach), np.inf).min(axis=0))
+    high = np.maximum(high, np.where(plausible, scale.inverse(centre[1:] + reach), -np.inf).max(axis=0))
     if not scale.linear:
         # An arm that has hardly ever failed, or hardly ever worked, may always do so.
         low, high = np.where(worth * scores < 3, 0, low), np.where(worth * (1 - scores) < 3, 1, high)
@@ -105,8 +105,8 @@ def estimates(
         means, least, most = np.clip(means, *extremes), -np.inf, np.inf
         intervals = np.array([np.minimum(intervals[:, 0], means), np.maximum(intervals[:, 1], means)]).T
         least, most = 0 if extremes[0] >= 0 else least, 0 if extremes[1] <= 0 > extremes[0] else most
-    missed = chance[:, 1:] * np.maximum(scale.inverse(centre[:, 1:]) - scores[leader], 0) * (gaps[:, None] > 1e-300)
-    loss = (expected_losses(posterior[active])[active.searchsorted(leader)] + missed[active].sum()) * scale.unit
+    missed = chance[1:] * np.maximum(scale.inverse(centre[1:]) - scores[leader], 0) * (gaps > 1e-300)
+    loss = (expected_losses(posterior[active])[active.searchsorted(leader)] + missed[:, active].sum()) * scale.unit
     return Estimates(
         leader, np.where(pulled, means, np.nan), intervals.clip(least, most), p_best.round(12), float(loss)
     )

@@ -1,5 +1,6 @@
 """The two kinds of reward as the live model sees them: a mean, a link on which shifts add, and a likelihood."""
 
+import math
 from abc import ABC, abstractmethod
 
 import numpy as np
@@ -10,6 +11,9 @@ from brigand.common.stats.evidence import Array, Evidence
 from brigand.common.stats.reward_models import BORROWED_PULLS, Bounded, RewardModel
 
 EDGE = 1e-12
+# A rate is kept this near to a half on the link, where it and 1 less it both still have digits.
+MOST_LOG_ODDS = 27.0
+MOST_ODDS = math.exp(MOST_LOG_ODDS)
 
 
 class Scale(ABC):
@@ -83,10 +87,12 @@ class LogitScale(Scale):
         return np.asarray(np.log(mean / (1 - mean)))
 
     def inverse(self, link: Array) -> Array:
-        return np.asarray(expit(np.minimum(np.maximum(link, -27), 27)))
+        return np.asarray(expit(np.minimum(np.maximum(link, -MOST_LOG_ODDS), MOST_LOG_ODDS)))
 
     def shifted(self, mean: Array, worth: Array, by: Array | float) -> tuple[Array, Array]:
-        moved = self.inverse(self.link(mean) + by)
+        odds = mean / (1 - mean) * np.exp(np.minimum(by, 60))
+        odds = np.minimum(np.maximum(odds, 1 / MOST_ODDS), MOST_ODDS)
+        moved = odds / (1 + odds)
         # The margin keeps an arm that has failed twice from being worth more and more as the level falls.
         margin = 0.5 / (worth + 1)
         return moved, worth * (mean * (1 - mean) + margin) / (moved * (1 - moved) + margin)
