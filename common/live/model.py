@@ -142,18 +142,23 @@ class LiveModel(ArmSlots):
         return self._pacing.review_s
 
     def _learn(self, now: float) -> None:
-        parts, history = [*self._waiting, Tally.joined(self._fresh)], self._history
+        # What was looked at is calm, up to where a surprise began.
+        cut = 1 if self._pacing.alarmed else len(self._waiting)
+        calm, rest = Tally.joined(self._waiting[:cut]), Tally.joined([*self._waiting[cut:], *self._fresh])
         self._waiting, self._fresh, self._now = [], [], now
+        history, changed_at = self._history, self._tracker.settled.changed_at
         if (scale := self._scale()).unit != self._tracker.settled.scale.unit:
             self._restart(scale)
-            parts = [history.tally]
+            calm, rest = Tally.EMPTY, history.tally
         if self._window:
-            self._tracker.advance(Tally.joined(parts), now, history.tally if self._viewed is None else None)
-            self._allocation, self._outdated = None, True
+            self._tracker.advance(Tally.joined([calm, rest]), now, history.tally if self._viewed is None else None)
         else:
-            for part in filter(len, parts if self._pacing.alarmed else [Tally.joined(parts)]):
-                self._tracker.advance(part, now, None)
-                self._allocation, self._outdated = None, True
+            for part in filter(len, (calm, rest)):
+                self._tracker.advance(part, now, None, calm=part is calm)
+        if self._window or len(calm) or len(rest):
+            self._allocation, self._outdated = None, True
+        if self._tracker.settled.changed_at != changed_at:
+            self._journal.outdate()
         self._pacing.ran(now)
 
     def _allocated(self) -> Allocation:
@@ -210,7 +215,7 @@ class LiveModel(ArmSlots):
 
     def take_changes(self) -> dict[str, bytes | None]:
         """The records to store, None meaning to delete."""
-        return self._journal.take_changes(lambda: LiveModel.records(self), self.keys, self._now, bool(self._window))
+        return self._journal.take_changes(lambda: LiveModel.records(self), self.keys, self._now)
 
     def _restore(self, records: Mapping[str, bytes]) -> None:
         if formats.SNAPSHOT in records:

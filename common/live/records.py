@@ -12,7 +12,7 @@ from brigand.common.live.inference.changepoints import Hypotheses
 from brigand.common.live.inference.delays import Delays
 from brigand.common.live.inference.scales import Scale, scale_for
 from brigand.common.live.inference.tracker import ChangeTracker
-from brigand.common.live.tally import TICK_S, UNRESTRICTED, Tally, stretch_of
+from brigand.common.live.tally import UNRESTRICTED, Tally, stretch_of
 from brigand.common.live.tallying import encode_tally
 from brigand.common.stats.evidence import Array, Evidence
 from brigand.common.stats.packing import unpack_evidence, unpack_rows
@@ -134,15 +134,19 @@ class Journal:
         if self._stored_at > -math.inf:
             self._unstored += tally
 
+    def outdate(self) -> None:
+        """Store a snapshot next, as after a change, which the journal's sums might not show again."""
+        self._changed, self._stored_at = True, -math.inf
+
     def take_changes(
-        self, snapshot: Callable[[], Mapping[str, bytes]], keys: Array, now: float, windowed: bool
+        self, snapshot: Callable[[], Mapping[str, bytes]], keys: Array, now: float
     ) -> dict[str, bytes | None]:
         if not self._changed:
             return {}
         since, obsolete = Tally.joined([self._stored, self._unstored]), self._obsolete
         self._unstored, self._obsolete, self._changed = Tally.EMPTY, (), False
         if abs(now - self._stored_at) < max(SNAPSHOT_S, len(keys) / ARMS_PER_SECOND):
-            self._stored = since.merged(stretch_of(since.cells.time, now, 1, TICK_S if windowed else 64.0))
+            self._stored = since.merged(stretch_of(since.cells.time, now, 1))
             return {JOURNAL: encode_tally(self._stored, keys)}
         self._stored, self._stored_at = Tally.EMPTY, now
         return {**dict.fromkeys([*obsolete, JOURNAL]), **snapshot()}

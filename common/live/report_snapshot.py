@@ -20,6 +20,8 @@ from brigand.common.stats.evidence import Array
 # This many decisions may be waiting for their rewards without a note on it.
 UNREWARDED_SLACK = 100
 CHARTED_ARMS = 8
+# A change in the middle of a step is seen as two. Those of one arm and direction within this time are listed as one.
+ONE_CHANGE_S = 60.0
 
 
 @dataclass(frozen=True)
@@ -86,15 +88,18 @@ class ReportSnapshot:
         """The mean after an arm's latest change is its average since, which is better known by now than it was then."""
         scale, top = self.beliefs.scale, Hypotheses(*self.beliefs.hypotheses[:, 0])
         since = scale.shifted(top.mean, top.worth, top.seen_at - self.beliefs.state[1])[0]
-        return [
-            {
-                "arm": self.names[int(arm)],
-                "time": time,
-                "before": scale.origin + scale.unit * before,
-                "after": scale.origin + scale.unit * float(since[int(arm)] if top.time[int(arm)] == time else after),
-            }
-            for arm, time, before, after in sorted(self.beliefs.changes.tolist(), key=lambda change: change[1])
-        ]
+        changes: list[dict[str, Any]] = []
+        latest: dict[str, dict[str, Any]] = {}
+        for slot, time, before, after in sorted(self.beliefs.changes.tolist(), key=lambda change: change[1]):
+            arm, after = self.names[int(slot)], float(since[int(slot)]) if top.time[int(slot)] == time else after
+            before, after = (scale.origin + scale.unit * mean for mean in (before, after))
+            last = latest.get(arm)
+            if last and time - last["time"] <= ONE_CHANGE_S and (after > before) == (last["after"] > last["before"]):
+                last["after"] = after
+            else:
+                latest[arm] = {"arm": arm, "time": time, "before": before, "after": after}
+                changes.append(latest[arm])
+        return changes
 
     def _lift(self, pulls: Array) -> dict[str, Any]:
         def described(row: Array) -> dict[str, Any] | None:

@@ -12,7 +12,7 @@ from brigand.common.live.inference.delays import TRANSIT_S, Delays, silent_rewar
 from brigand.common.live.inference.lift import lift_sums, no_sums
 from brigand.common.live.inference.scales import Scale
 from brigand.common.live.inference.update import observe
-from brigand.common.live.tally import FIRST_DELAY, TICK_S, UNRESTRICTED, Tally, stretch_of
+from brigand.common.live.tally import FIRST_DELAY, STRETCHES_PER_OCTAVE, TICK_S, UNRESTRICTED, Tally, stretch_of
 from brigand.common.stats.evidence import Array
 
 
@@ -44,8 +44,11 @@ class ChangeTracker:
             for sums in (self.lift, self.settled_lift)
         )
 
-    def advance(self, tally: Tally, now: float, history: Tally | None) -> None:
-        """Learn from more traffic. The delays are fitted to `history`, or left as they are if it is None."""
+    def advance(self, tally: Tally, now: float, history: Tally | None, *, calm: bool = False) -> None:
+        """Learn from more traffic. The delays are fitted to `history`, or left as they are if it is None.
+
+        Only traffic that is known to be `calm` is taken in long steps, since a change within a step is blurred.
+        """
         tally = tally[tally.cells.rival > FIRST_DELAY]
         if not self.window:
             # What an arm did before its last change says nothing of it now, however late the news comes.
@@ -54,9 +57,8 @@ class ChangeTracker:
                 (tally.cells.pulls > 0)
                 & ((changed == 0) | (changed > now) | (tally.cells.time >= changed - 30 * TICK_S))
             ]
-            self.lift = self.settled_lift = self._feed(
-                self.settled, self.settled_lift, self._stratified(tally, now), now
-            )
+            for part in [self._stratified(tally, now)] if calm else _by_stretch(tally, now):
+                self.lift = self.settled_lift = self._feed(self.settled, self.settled_lift, part, now)
             return
         closed = now - self.window - TRANSIT_S
         backlog = self.delays is None or tally.cells.time.min(initial=now) < closed - StrataConstants.GRACE_S
@@ -105,3 +107,9 @@ class ChangeTracker:
                 lift = lift + lift_sums(step, self.control)
             start = end
         return lift
+
+
+def _by_stretch(tally: Tally, now: float) -> list[Tally]:
+    """In order of time, as finely as a backlog is kept."""
+    tally = tally.merged(stretch_of(tally.cells.time, now, STRETCHES_PER_OCTAVE))
+    return [Tally(table) for table in np.hsplit(tally.table, np.flatnonzero(np.diff(tally.cells.time)) + 1)]
