@@ -13,6 +13,7 @@ from brigand.cli.options import Data, Json, Name, ServerOption, SpecArgument, fl
 from brigand.common.errors import ExperimentError, InputError
 from brigand.common.rpc.urls import DEFAULT_LISTEN, server_or_default
 from brigand.common.spec.options import Spec, own_algorithms
+from brigand.report.wording import counted
 
 app = typer.Typer()
 arms = typer.Typer(help="Change the arms of a live experiment.", no_args_is_help=True)
@@ -176,6 +177,7 @@ def add(name: Name, names: ArmNames, server: ServerOption = None) -> None:
     """Add arms, or bring retired ones back."""
     with brigand.Client(server) as client:
         client.change_arms(name, add=names)
+    print(f"Added {counted(len(names), 'arm')} to {name}.")
 
 
 @arms.command()
@@ -183,6 +185,7 @@ def retire(name: Name, names: ArmNames, server: ServerOption = None) -> None:
     """Give arms no more traffic. Their counts, and late rewards, are kept."""
     with brigand.Client(server) as client:
         client.change_arms(name, retire=names)
+    print(f"Retired {counted(len(names), 'arm')} of {name}.")
 
 
 @arms.command()
@@ -192,6 +195,7 @@ def min_share(
     """Give every arm at least this share of traffic, such as 0.05."""
     with brigand.Client(server) as client:
         client.change_arms(name, min_share=share)
+    print(f"Each arm of {name} now gets at least {100 * share:g}% of the traffic.")
 
 
 @app.command()

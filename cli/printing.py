@@ -76,5 +76,7 @@ def _print_experiment(result: Result) -> None:
         print_table(("arm", "pulls", "mean", "95% interval", "chance best", *columns), rows)
         hidden = len(result.p_best) - len(shown)
         print(f"and {hidden:,} more\n" if hidden else "")
-    for label, text in view.figures():
-        print(f"{label:<9} {plain(text)}")
+    figures = list(view.figures())
+    width = max(9, *(len(label) for label, _ in figures))
+    for label, text in figures:
+        print(f"{label:<{width}} {plain(text)}")

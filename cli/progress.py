@@ -81,7 +81,7 @@ class RunProgress(ExitStack):
             size = counted(len(definition.cases.names), "case")
         self._spent = 0
         fleet = f"{counted(len(definition.arms), 'arm')}, {counted(settings.agents, 'agent')}"
-        self._say(f"{settings.algorithm}: {fleet}, {size}")
+        self._say(f"{'search' if settings.budget or settings.stop_at else settings.algorithm}: {fleet}, {size}")
 
     def news(self, news: Result) -> None:
         if news.awaited and news.awaited != self._awaited:

@@ -92,7 +92,7 @@ class LiveView(View):
 
     def sections(self) -> Iterator[Section]:
         yield from context.sections(self.result)
-        note = "Dashed lines mark the changes. Older stretches of time are longer."
+        note = "Older points cover longer times." + " Dashed lines mark the changes." * bool(self.result.changes)
         charts = [
             self._over_time("Shares", "share", "share of the traffic"),
             self._over_time("Rates", "mean", "mean reward"),

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from brigand.common.results import Result
 from brigand.report.charts import Chart, Point, Series, chart
-from brigand.report.wording import SLIGHT_CHANCE, UNFINISHED, amount, chance, counted, estimate
+from brigand.report.wording import SLIGHT_CHANCE, UNFINISHED, amount, chance, counted, estimate, is_search
 
 Row = dict[str, Any]
 # A table to save: its rows; or, for one too long to be saved as JSON too, its columns by name.
@@ -78,11 +78,12 @@ class View:
             yield "winner", result.winner
         yield "regret", "unknown, since the rewards are real" if result.regret is None else amount(result.regret)
         failed = f", and {result.failed_calls:,} failed calls" if result.get("failed_calls") else ""
-        fleet = f"{result.algorithm}, {counted(result.agents, 'agent')}, seed {result.seed}"
+        played = "search" if is_search(result) else result.algorithm
+        fleet = f"{played}, {counted(result.agents, 'agent')}, seed {result.seed}"
         yield "pulls", f"{sum(result.pulls.values()):,}{failed}; {fleet}"
         yield from self.communication()
         if result.expected_loss is not None and result.state != "finished":
-            yield "loss", f"{result.expected_loss:.2g} a pull is expected from settling on the best arm now"
+            yield "loss", f"settling on the leading arm now is expected to lose {result.expected_loss:.2g} a pull"
         if pulls := result.get("pulls_unreported"):
             yield "lost", f"{counted(result.agents_lost, 'agent')}, with about {pulls:,} pulls unreported"
         if result.get("refused"):

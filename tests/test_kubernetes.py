@@ -9,8 +9,9 @@ from conftest import cli
 
 MANIFESTS = sorted(Path(__file__).parents[1].glob("deploy/kubernetes/*.yaml"))
 FOUND = [found for path in MANIFESTS for found in yaml.safe_load_all(path.read_text())]
-# Of the two Services, this has the server's.
+# Of two of a kind, this has the server's.
 RESOURCES = {found["kind"]: found for found in FOUND}
+WORKLOADS = [found["spec"] for found in FOUND if "template" in found["spec"]]
 VERSIONS = ("1.31", "1.37")
 
 
@@ -42,7 +43,16 @@ def test_the_advertised_address_leads_to_the_server_and_to_no_agent():
     assert not selector <= pod_of("Job")["metadata"]["labels"].items()
 
 
-@pytest.mark.parametrize("kind", ["StatefulSet", "Job", "Deployment"])
-def test_brigand_knows_every_option(kind):
-    [container] = pod_of(kind)["spec"]["containers"]
+@pytest.mark.parametrize("workload", WORKLOADS)
+def test_what_is_stored_outlasts_the_pod(workload):
+    [container] = workload["template"]["spec"]["containers"]
+    claims = [claim["metadata"]["name"] for claim in workload.get("volumeClaimTemplates", ())]
+    lasting = [mount["mountPath"] for mount in container["volumeMounts"] if mount["name"] in claims]
+    folders = [Path(word.partition("=")[2]) for word in container["args"] if word.startswith(("--data=", "--state="))]
+    assert all(any(map(folder.is_relative_to, lasting)) for folder in folders)
+
+
+@pytest.mark.parametrize("workload", WORKLOADS)
+def test_brigand_knows_every_option(workload):
+    [container] = workload["template"]["spec"]["containers"]
     assert f"Usage: brigand {container['args'][0]}" in cli(*container["args"], "--help").stdout

@@ -9,10 +9,12 @@ spec:
     - {name: https, port: 7073, targetPort: https}
 ---
 apiVersion: apps/v1
-kind: Deployment
+kind: StatefulSet
 metadata:
   name: brigand-gateway
 spec:
+  serviceName: brigand-gateway
+  podManagementPolicy: Parallel
   replicas: 2
   selector:
     matchLabels: {app.kubernetes.io/name: brigand, app.kubernetes.io/component: gateway}
@@ -25,6 +27,7 @@ spec:
       securityContext:
         runAsNonRoot: true
         fsGroup: 10001
+        fsGroupChangePolicy: OnRootMismatch
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: gateway
@@ -35,7 +38,7 @@ spec:
             - --listen=0.0.0.0:7073
             - --certificate=/tls/tls.crt
             - --key=/tls/tls.key
-            - --state=/tmp/state
+            - --state=/state/gateway
           ports:
             - {name: https, containerPort: 7073}
           readinessProbe:
@@ -52,11 +55,19 @@ spec:
           volumeMounts:
             - {name: join, mountPath: /join, readOnly: true}
             - {name: tls, mountPath: /tls, readOnly: true}
+            - {name: state, mountPath: /state}
             - {name: tmp, mountPath: /tmp}
       volumes:
         - name: join
           secret: {secretName: brigand-agent, defaultMode: 0440}
         - name: tls
           secret: {secretName: brigand-gateway-tls, defaultMode: 0440}
-        # It outlasts the container, but not the pod.
         - {name: tmp, emptyDir: {}}
+  # The rewards that a gateway could not send must outlast its pod.
+  volumeClaimTemplates:
+    - metadata:
+        name: state
+      spec:
+        accessModes: [ReadWriteOnce]
+        resources:
+          requests: {storage: 1Gi}

@@ -155,7 +155,7 @@ def _figures(result: Result) -> dict[str, str]:
     interval, latency = result.regret_interval, result.get("latency_ms")
     return {
         "regret": amount(result.regret) + (f" ±{amount(interval[1] - result.regret)}" if interval else ""),
-        "p95": "" if result.regret is None else amount(result.regret_p95),
+        "p95": "" if result.regret is None or result.runs == 1 else amount(result.regret_p95),
         "spent": amount(result.spent) if is_search(result) else "",
         "rounds": amount(result.rounds),
         "messages": amount(result.messages),
