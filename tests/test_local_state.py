@@ -9,10 +9,11 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
+from conftest import eventually
 
 from brigand import Agent
 from brigand.agent.live import local_state
-from brigand.agent.live.sync import closing
+from brigand.agent.live.sync import closing, link
 from brigand.common.live.tokens import KeyRing
 from brigand.proto.live_pb2 import Delta
 from brigand.proto.stored_live_pb2 import OutboxState
@@ -161,6 +162,37 @@ def test_an_exit_in_an_outage_saves_for_each_agent(server):
     )
     printed = subprocess.run([sys.executable, "-c", source, server.url], capture_output=True, text=True, check=True)
     assert (printed.stderr.count("1 rewards were not sent"), len(outboxes())) == (2, 2)
+
+
+def test_a_process_that_is_killed_in_an_outage_has_saved_its_rewards(server):
+    Agent("x", ARMS, server.url).close()
+    server.kill()
+    source = (
+        "import os, sys, time; from brigand.agent.live.sync import link; link.SAVE_OUTBOX_S = 0\n"
+        "from brigand import Agent; agent = Agent('x', server=sys.argv[1])\n"
+        "for number in range(100): decision = agent.choose(); agent.reward([decision, decision.token][number % 2], 1)\n"
+        "while agent.status().unsent and agent._session.link.sync.unsent_rewards(): time.sleep(0.05)\n"
+        "os.kill(os.getpid(), 9)"
+    )
+    assert subprocess.run([sys.executable, "-c", source, server.url], timeout=60).returncode == -9
+    server.start()
+    Agent("x", ARMS, server.url).close(60)
+    assert (stored(server).total(), outboxes()) == (100, [])
+
+
+def test_what_a_running_agent_saved_in_an_outage_is_unsent_until_it_is_counted_once(server, monkeypatch):
+    monkeypatch.setattr(link, "SAVE_OUTBOX_S", 0)
+    with Agent("x", ARMS, server.url) as agent:
+        server.kill()
+        chosen = Counter()
+        for files in (1, 2):
+            chosen += play(agent, 50)
+            eventually(lambda files=files: len(outboxes()) >= files)
+        chosen += play(agent, 50)
+        assert agent.status().unsent == 150
+        server.start()
+        agent.flush()
+        assert (stored(server), outboxes(), agent.status().unsent) == (chosen, [], 0)
 
 
 def test_only_one_agent_at_a_time_delivers_and_only_the_owner_waits_for_it(tmp_path):

@@ -248,7 +248,7 @@ class Agent:
             return AgentStatus(
                 connected=connected,
                 stale_s=monotonic() - link.heard_at if link and link.heard_at else float("inf"),
-                unsent=link.sync.unsent_rewards() + link.sync.unverified_rewards() * (not connected) if link else 0,
+                unsent=link.unsent_rewards(unverified=not connected) if link else 0,
                 arms=list(map(core.arms.value, core.active)),
                 winner=None if model.winner is None else core.arms.value(model.definition.arms[model.winner]),
                 refused=dict(+refused),

@@ -1,7 +1,7 @@
 """What an Agent keeps on the local disk, in a folder for each server and experiment that only the user can read.
 
     view            the latest View, dated by when it was heard
-    outbox-*        an OutboxState that an Agent could not deliver before it closed
+    outbox-*        an OutboxState that an Agent could not deliver: at its close, or in an outage
     model           with no server, a SavedModel
 
 Each file is a CRC-32 and a message, and is replaced whole. Any number of processes may share the folder.
@@ -98,7 +98,8 @@ class LocalState:
 
     def restart(self) -> None:
         """For a forked child, which has saved nothing and is sending nothing."""
-        self._own: set[Path] = set()
+        # The outboxes that it has saved, with the number of rewards in each.
+        self._own: dict[Path, int] = {}
         self._lock: FolderLock | None = None
         self._refused: Counter[str] = Counter()
         self._sending: list[tuple[Path, Outbox, Update]] = []
@@ -107,36 +108,44 @@ class LocalState:
     def view_heard_at(self) -> float:
         """0 if there is no view, or if the clock has since been set back."""
         with suppress(OSError):
-            if (heard_at := (self._folders[0] / "view").stat().st_mtime) <= time.time() + 1:
+            if (heard_at := (self.folder / "view").stat().st_mtime) <= time.time() + 1:
                 return heard_at
         return 0
 
     def load_view(self) -> View | None:
         with suppress(OSError, InputError):
-            return read_file(self._folders[0] / "view", View)
+            return read_file(self.folder / "view", View)
         return None
 
     def save_view(self, view: View, heard_at: float) -> None:
         with suppress(OSError):
             if heard_at > self.view_heard_at():
-                write_file(self._folders[0] / "view", view, durable=False, dated=heard_at)
+                write_file(self.folder / "view", view, durable=False, dated=heard_at)
             if self._prunes:
                 self._prunes = False
                 _remove_abandoned(self._root)
 
-    def save_outbox(self, state: OutboxState) -> Path:
-        saved = self._outboxes(self._folders[0])
-        if len(saved) >= MAX_OUTBOXES or state.ByteSize() + sum(map(_size, saved)) > MAX_OUTBOX_BYTES:
-            raise OSError(f"{self._folders[0]} holds all that it may")
-        path = self._folders[0] / f"outbox-{time.time_ns():020}-{secrets.token_hex(8)}"
-        self._own.add(path)
+    @property
+    def folder(self) -> Path:
+        return self._folders[0]
+
+    def save_outbox(self, state: OutboxState, room: float = 1.0) -> None:
+        """Unless that would fill more than the share `room` of the folder."""
+        saved = self._outboxes(self.folder)
+        if len(saved) >= room * MAX_OUTBOXES or state.ByteSize() + sum(map(_size, saved)) > room * MAX_OUTBOX_BYTES:
+            raise OSError(f"{self.folder} holds all that it may")
+        path = self.folder / f"outbox-{time.time_ns():020}-{secrets.token_hex(8)}"
         write_file(path, state)
-        return path
+        self._own[path] = Outbox(state, Counter()).rewards() + len(state.unverified)
+
+    def saved_rewards(self) -> int:
+        """Of its own, in outboxes that nobody has finished delivering."""
+        return sum(rewards for path, rewards in list(self._own.items()) if path.exists())
 
     def latest_outboxes(self) -> list[OutboxState]:
         """To learn from, not to send."""
         states = []
-        for path in self._outboxes(self._folders[0])[-OUTBOXES_PER_CALL:]:
+        for path in self._outboxes(self.folder)[-OUTBOXES_PER_CALL:]:
             with suppress(OSError, InputError):
                 states.append(read_file(path, OutboxState))
         return states
@@ -193,7 +202,7 @@ class LocalState:
                     write_file(path, outbox.state)
                     continue
                 path.unlink()
-                self._own.discard(path)
+                self._own.pop(path, None)
                 self._farewells += filter(None, [outbox.farewell()])
         if lock := self._lock:
             self._lock = None

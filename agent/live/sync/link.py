@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from brigand.agent.live.core import AgentCore
+from brigand.agent.live.core import MAX_TOKEN_REWARDS, AgentCore
 from brigand.agent.live.local_state import LocalState
 from brigand.agent.live.sync.state import SyncStateMachine
 from brigand.agent.live.sync.thread import SyncThread
@@ -21,6 +21,9 @@ LONGEST_PAUSE_S, SHORTEST_PAUSE_S, SHORTEST_RETRY_S = 1.0, 0.02, 0.2
 SYNC_GROWTH = 0.1
 # The view is saved at once if the terms have changed, and otherwise this often.
 SAVE_VIEW_S = 30.0
+# In an outage the outbox is saved after this long, or this share of the outage so far, so that its files stay few. They
+# may fill only so much of the folder, since the rest is for Agents that are closing.
+SAVE_OUTBOX_S, SAVE_OUTBOX_SHARE, OUTAGE_ROOM = 3.0, 0.1, 0.5
 
 
 class SyncScheduler:
@@ -38,6 +41,8 @@ class SyncScheduler:
         self.tried = self.flushed = 0
         self.due_at = self.slack_s = self._earliest = 0.0
         self._growth = (0.0, 0)
+        # When the outage began, and when the outbox is next to be saved.
+        self._outage: tuple[float, float] | None = None
         self._settled = self._leaving = self._left = False
 
     @property
@@ -90,18 +95,21 @@ class SyncScheduler:
             self._saved_on = heard_on
             self._state.save_view(view, heard_on)
 
-    def unsent_rewards(self) -> int:
+    def unsent_rewards(self, *, unverified: bool = True) -> int:
         with self._core.lock:
             self._core.collect(time.time() + self._core.clock_offset)
-            return self.sync.unsent_rewards() + self.sync.unverified_rewards()
+            held = self.sync.unsent_rewards() + unverified * self.sync.unverified_rewards()
+            return held + self._state.saved_rewards()
 
-    def save_outbox(self) -> str | None:
+    def save_outbox(self, room: float = 1.0) -> str | None:
         """Move what is not yet on the server's disk to the local one. Says what became of it, if there was any."""
+        kept = f"they are kept in {self._state.folder} for the next Agent there"
         with self._core.lock:
             if (state := self.sync.hand_over(time.time())) is None:
-                return None
+                return kept if self._state.saved_rewards() else None
             try:
-                return f"they are kept in {self._state.save_outbox(state).parent} for the next Agent there"
+                self._state.save_outbox(state, room)
+                return kept
             except OSError as error:
                 self.sync.take_back(state)
                 return f"nor could they be saved: {error}"
@@ -138,12 +146,23 @@ class SyncScheduler:
             if answers[0].view.HasField("terms") or abs(self.heard_on - self._saved_on) > SAVE_VIEW_S:
                 self.save_view()
         now = time.monotonic()
+        self._save_in_outage(problem, now)
         pause = LONGEST_PAUSE_S if problem else self._pause(seen, now)
         with self.thread.progress:
             self.problem, self.tried, self.flushed = problem, self.sync.begun, flushed
             self._earliest, self.slack_s = now + SHORTEST_RETRY_S if problem else 0, pause / 2
             self.due_at = max(min(self.due_at, now + pause), self._earliest)
             self.thread.progress.notify_all()
+
+    def _save_in_outage(self, problem: BrigandError | None, now: float) -> None:
+        """So that a process that is killed loses little, and token rewards do not run out of memory."""
+        if not isinstance(problem, UnavailableError):
+            self._outage = None
+            return
+        began, due = self._outage = self._outage or (now, now + SAVE_OUTBOX_S)
+        if now >= due or self._core.token_room < MAX_TOKEN_REWARDS / 2:
+            self.save_outbox(OUTAGE_ROOM)
+            self._outage = began, now + max(SAVE_OUTBOX_S, SAVE_OUTBOX_SHARE * (now - began))
 
     def _pause(self, seen: int, now: float) -> float:
         (then, seen_then), self._growth = self._growth, (now, seen)
