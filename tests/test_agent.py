@@ -97,7 +97,7 @@ def test_ever_new_among_lists_keep_it_learning_in_bounded_memory():
         agent.reward(decision, rng.random() < (0.9 if decision.arm == "arm-0" else 0.3))
         chosen.append(decision.arm)
     assert chosen[2000:].count("arm-0") > 900
-    assert len(agent._core.sampler.singles) <= 4096
+    assert len(agent._core.sampler.policies) <= 4096
 
 
 def test_min_share_is_kept():

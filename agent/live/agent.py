@@ -3,7 +3,6 @@
 import functools
 import logging
 import os
-import sys
 import warnings
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Mapping
@@ -14,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, cast
 
 from brigand.agent.live.batches import DRAW_FIELDS, NONE_LEFT, PresampledDecision
 from brigand.agent.live.decision import Decision
-from brigand.agent.live.process import UNFORKED
+from brigand.agent.live.process import HAS_GIL, UNFORKED
 from brigand.agent.live.sampler import Among
 from brigand.agent.live.session import Session
 from brigand.agent.live.session_factory import SessionFactory
@@ -40,7 +39,7 @@ HotPath = TypeVar("HotPath", bound=Callable[..., Any])
 
 def _hot_path(method: HotPath) -> HotPath:
     """It counts on the GIL to make each step atomic, so where there is none it takes the lock."""
-    if getattr(sys, "_is_gil_enabled", lambda: True)():
+    if HAS_GIL:
         return method
 
     @functools.wraps(method)
@@ -152,11 +151,13 @@ class Agent:
         core, session = self._core, self._session
         if not (session.running and UNFORKED[0] and now < core.sampler.expires):
             session.begin()
+        if session.reviewer and (drawn := session.reviewer.draw(key, among, context, now)):
+            return drawn
         with core.lock:
             drawn = core.draw(key, among, context, now)
-            if not core.sampler.has_news:
+            if not core.has_news:
                 return drawn
-            core.sampler.has_news = False
+            core.has_news = False
             session.has_learned()
         self._warn_of_misuse()
         return drawn

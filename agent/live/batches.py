@@ -4,7 +4,6 @@ import struct
 from bisect import bisect
 from collections.abc import Hashable, Iterator
 from itertools import accumulate
-from operator import length_hint
 from typing import Any
 
 import numpy as np
@@ -22,45 +21,58 @@ PresampledDecision = tuple[Any, float, bytes]
 NONE_LEFT: Iterator[PresampledDecision] = iter(())
 
 
-class UnbatchedSampler:
-    """Draws from a policy one at a time, which is cheaper than a batch until the policy has been used often."""
+class PolicySampler:
+    """Draws from a policy. Single draws are cheaper than a batch until the policy has been used often."""
 
-    __slots__ = ("_cumulative", "policy", "taken")
+    __slots__ = ("_arms", "_cumulative", "_keys", "_policy", "taken")
 
-    def __init__(self, policy: Policy) -> None:
-        self.policy, self.taken, chances = policy, 0, policy.probabilities
-        self._cumulative = list(accumulate(chances if isinstance(chances, list) else chances.tolist()))
+    def __init__(self, policy: Policy, arms: Array, keys: Array) -> None:
+        """`arms` and `keys` are by slot."""
+        self._policy, self._arms, self._keys, self.taken = policy, arms, keys, 0
+        chances = policy.probabilities
+        self._cumulative = list(accumulate(chances)) if isinstance(chances, list) else np.add.accumulate(chances).data
 
-    def draw(self, arms: Array, keys: Array, uniform: float) -> PresampledDecision:
-        """`arms` and `keys` are by slot, and `uniform` is below 1."""
+    def draw(self, uniform: float) -> PresampledDecision:
+        """`uniform` is below 1."""
         self.taken += 1
-        slots, probabilities, conditions = self.policy
+        slots, probabilities, conditions = self._policy
         place = bisect(self._cumulative, uniform * self._cumulative[-1])
         slot, probability = slots[place], float(probabilities[place])
-        return arms[slot], probability, DRAW_FIELDS.pack(slot, keys.item(slot), probability) + conditions
+        return self._arms[slot], probability, DRAW_FIELDS.pack(slot, self._keys.item(slot), probability) + conditions
+
+    def batch(self, size: int, rng: np.random.Generator) -> "DecisionBatch":
+        return DecisionBatch(self._policy, self._arms, self._keys, size, rng)
 
 
 class DecisionBatch:
-    """Any thread may take from `decisions` without a lock, since `next` on a list's iterator is atomic."""
+    """Any thread may take from `decisions` without a lock, since `next` on iterators written in C is atomic."""
 
     def __init__(self, policy: Policy, arms: Array, keys: Array, size: int, rng: np.random.Generator) -> None:
-        """`arms` and `keys` are by slot."""
-        self.policy, self.size = policy, size
+        self._conditions, self.size = policy.conditions, size
         counts = rng.multinomial(size, policy.probabilities)
         drawn = np.flatnonzero(counts)
         slots, probabilities = np.asarray(policy.slots)[drawn], np.asarray(policy.probabilities)[drawn]
         self._draws = table = np.empty(len(drawn), DRAW)
         table["slot"], table["arm"], table["probability"] = slots, keys[slots], probabilities
-        draws = [draw + policy.conditions for draw in table.view(f"V{DRAW.itemsize}").tolist()]
-        distinct = np.fromiter(zip(arms[slots].tolist(), probabilities.tolist(), draws, strict=True), object)
-        self._order = np.arange(len(drawn)).repeat(counts[drawn])
-        rng.shuffle(self._order)
-        self.decisions: Iterator[PresampledDecision] = iter(distinct[self._order].tolist())
+        draws = table.view(f"V{DRAW.itemsize}").astype(object)
+        if policy.conditions:
+            draws[:] = [draw + policy.conditions for draw in draws]
+        self._order = order = np.arange(len(drawn)).repeat(counts[drawn])
+        rng.shuffle(order)
+        # Columns, because thousands of new tuples would set off the garbage collector, which stops every thread.
+        self._arms = arms[slots[order]].flat
+        self.decisions: Iterator[PresampledDecision] = zip(  # noqa: B905  `close` ends one column early.
+            self._arms, probabilities.astype(object)[order].flat, draws[order].flat
+        )
         self._counted = 0
 
     @property
     def taken(self) -> int:
-        return len(self._order) - length_hint(self.decisions)
+        return min(self._arms.index, len(self._order))
+
+    @property
+    def spent(self) -> bool:
+        return bool(self._arms.index == self.size)
 
     def newly_taken(self, decided: float, conditions: dict[bytes, int]) -> Decisions | None:
         """Those taken since this was last asked."""
@@ -69,20 +81,20 @@ class DecisionBatch:
             return None
         counts = np.bincount(self._order[counted : self._counted])
         arms = np.flatnonzero(counts)
-        draws, number = self._draws[arms], conditions.setdefault(self.policy.conditions, len(conditions))
+        draws, number = self._draws[arms], conditions.setdefault(self._conditions, len(conditions))
         times, numbers = np.full(len(arms), decided), np.full(len(arms), number)
         return Decisions(times, draws["slot"], draws["probability"], numbers, counts[arms])
 
     def close(self) -> None:
         """Withdraw the rest in one atomic step, so that no thread takes a decision that goes uncounted."""
-        self._order = self._order[: len(self._order) - len(list(self.decisions))]
+        self._order = self._order[: self.size - len(list(self._arms))]
 
 
 class DecisionPool:
     """The batches in use, each under the key of its `among` and context, and the rewards for their decisions.
 
     Invariant: `take` reports each decision that was taken, and each reward, exactly once.
-    Only `plain`, `by_key` and `rewards` may be touched without the caller's lock.
+    Only `plain`, `by_key`, `drawn` and `rewards` may be touched without the caller's lock.
     """
 
     def __init__(self) -> None:
@@ -92,9 +104,10 @@ class DecisionPool:
         self.rewards: list[Any] = []
         self.batches: dict[Hashable, DecisionBatch] = {}
         self.closed: list[DecisionBatch] = []
-        self.singles: dict[Hashable, UnbatchedSampler] = {}
-        # The draws that were made singly.
-        self.drawn: list[bytes] = []
+        # The time that the batches' decisions are given, since they have none of their own.
+        self.batch_time = 0.0
+        # A draw that was made singly and its time, and so on.
+        self.drawn: list[Any] = []
 
     def open(self, key: Hashable, batch: DecisionBatch) -> None:
         self.batches[key] = batch
@@ -110,26 +123,35 @@ class DecisionPool:
         self.closed.append(batch)
         return batch
 
-    def withdraw(self) -> None:
-        """Take all policies out of use."""
-        for key in list(self.batches):
-            self.close(key)
-        self.singles.clear()
+    @property
+    def uncollected(self) -> int:
+        """A measure of the memory that `take` would free."""
+        return len(self.rewards) + len(self.drawn) + 100 * len(self.closed)
 
-    def take(self, decided: float, now: float) -> Observations | None:
-        """What has happened since this was last asked. The decisions are dated `decided`."""
+    def take(self, now: float) -> Observations | None:
+        """What has happened since this was last asked."""
         conditions: dict[bytes, int] = {}
         batches, self.closed = [*self.closed, *self.batches.values()], []
-        parts = [taken for batch in batches if (taken := batch.newly_taken(decided, conditions))]
-        if self.drawn:
-            draws, numbers = split_rows(self.drawn, DRAW, conditions)
-            times, self.drawn = np.full(len(draws), decided), []
-            parts.append(Decisions(times, draws["slot"], draws["probability"], numbers, np.ones(len(draws), np.int64)))
+        parts = [taken for batch in batches if (taken := batch.newly_taken(self.batch_time, conditions))]
+        if drawn := _emptied(self.drawn):
+            draws, numbers = split_rows(drawn[::2], DRAW, conditions)
+            times, ones = _floats(drawn[1::2]), np.ones(len(draws), np.int64)
+            parts.append(Decisions(times, draws["slot"], draws["probability"], numbers, ones))
         decisions = Decisions(*map(np.concatenate, zip(*parts, strict=True))) if parts else NO_DECISIONS
         rewards = NO_REWARDS
-        if taken_rewards := self.rewards[:]:
-            del self.rewards[: len(taken_rewards)]  # Other threads may be appending.
-            draws, numbers = split_rows(taken_rewards[::3], DRAW, conditions)
-            times, values = (np.fromiter(taken_rewards[start::3], float, len(draws)) for start in (1, 2))
+        if rewarded := _emptied(self.rewards):
+            draws, numbers = split_rows(rewarded[::3], DRAW, conditions)
+            times, values = _floats(rewarded[1::3]), _floats(rewarded[2::3])
             rewards = Rewards(times, draws["slot"], draws["probability"], numbers, np.full(len(draws), now), values)
         return Observations(decisions, rewards, list(conditions)) if conditions else None
+
+
+def _emptied(items: list[Any]) -> list[Any]:
+    """What was in a list that other threads may be appending to."""
+    taken = items[:]
+    del items[: len(taken)]
+    return taken
+
+
+def _floats(items: list[float]) -> Array:
+    return np.frombuffer(struct.Struct(f"{len(items)}d").pack(*items))

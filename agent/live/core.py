@@ -14,7 +14,7 @@ import numpy as np
 from brigand.agent.live.arm_values import ArmValues
 from brigand.agent.live.batches import PresampledDecision
 from brigand.agent.live.decision import Decision, TokenIssuer
-from brigand.agent.live.sampler import MAX_POLICIES, MAX_UNCOLLECTED, Among, Sampler
+from brigand.agent.live.sampler import MAX_POLICIES, Among, Sampler
 from brigand.common.errors import ConflictError, UnavailableError
 from brigand.common.live.context.live_model import ContextualModel
 from brigand.common.live.deduplication import RewardDeduplicator
@@ -23,7 +23,7 @@ from brigand.common.live.tokens import HEADER, OUTCOME, PROBABILITY, KeyRing, To
 from brigand.proto.live_pb2 import Terms
 from brigand.proto.stored_live_pb2 import UnverifiedReward
 
-MAX_TOKEN_REWARDS, MAX_UNVERIFIED_CHARS = 100_000, 2**24
+MAX_UNCOLLECTED, MAX_TOKEN_REWARDS, MAX_UNVERIFIED_CHARS = 100_000, 100_000, 2**24
 
 
 class AgentCore:
@@ -42,6 +42,8 @@ class AgentCore:
         self.only_successes = False
         # While it is stopped nothing is drawn ahead, so that the next `choose` has to ask.
         self.stopped = False
+        # Set whenever a decision has had to wait for new policies.
+        self.has_news = False
         self.restart(rng)
         self.adopt(terms)
         self.key_ring.replace(terms.token_keys, self.deduplicator.lifetime)
@@ -68,7 +70,6 @@ class AgentCore:
     def adopt(self, terms: Terms) -> None:
         """Follow these arms and settings. All that came before must have been collected."""
         definition, model, replaced = terms.definition, self.model, self.issuer.uid not in (0, terms.definition.uid)
-        self.sampler.expires = 0
         self.sampler.withdraw()
         winner = terms.winner if terms.HasField("winner") else None
         unusable = sorted({*terms.retired, *self.arms.left_out(terms)})
@@ -82,21 +83,28 @@ class AgentCore:
         if replaced:
             # The experiment has been deleted and created again, and what is open or unsent belongs to the old one.
             self.renew_issuer()
-            self.sampler.observations(0)
+            self.sampler.take(0)
             self.unsent = self.learned_by_token = Tally.EMPTY
         self.issuer.uid = definition.uid
 
     def draw(self, key: Hashable, among: Among, context: Any, now: float) -> PresampledDecision:
         """A decision for which no batch is ready. `key` stands for `among` and the context."""
-        if not self.active and not self.model.definition.arms:
-            raise UnavailableError("the server has not been reached yet, so no arms are known; give the Agent arms=")
         if not self.active:
+            if not self.model.definition.arms:
+                raise UnavailableError("no arms are known until the server has been reached; give the Agent arms=")
             raise ConflictError("all of this Agent's arms are retired; give it others, or `brigand arms add` one")
-        return self.sampler.draw(key, among, context, now, self.collect)
+        sampler = self.sampler
+        if sampler.is_due(key, now):
+            self.collect(now)
+            self.has_news |= sampler.review(now)
+        elif sampler.uncollected >= MAX_UNCOLLECTED:
+            self.collect(now)
+        return sampler.draw(key, among, context, now)
 
-    def review_ahead(self, now: float) -> None:
-        if self.active and not self.stopped:
-            self.sampler.review_ahead(now, self.collect)
+    def review(self, now: float) -> bool:
+        """Review between decisions. True if that brings new policies."""
+        self.collect(now)
+        return bool(self.active) and not self.stopped and self.sampler.review(now)
 
     def eligible(self, among: Among) -> tuple[str, ...]:
         """The names of the arms that a decision is drawn from."""
@@ -124,7 +132,7 @@ class AgentCore:
 
     def collect(self, now: float) -> None:
         """Move the decisions and rewards made so far to the model."""
-        if observations := self.sampler.observations(now):
+        if observations := self.sampler.take(now):
             self.model.add(tally := self.model.tally(observations), now)
             if self.shares:
                 self.unsent += tally

@@ -10,6 +10,7 @@ from contextlib import suppress
 from multiprocessing.util import Finalize, is_exiting, register_after_fork
 from typing import Any
 
+HAS_GIL: bool = getattr(sys, "_is_gil_enabled", lambda: True)()
 _LAST_THREAD = "brigand-exit"
 _MADV_WIPEONFORK = 18
 # The longest that SIGTERM's handler waits, since the code that it interrupted may hold a lock that is needed.

@@ -2,23 +2,22 @@
 
 import math
 import random
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
 
 from brigand.agent.live.arm_values import ArmValues
-from brigand.agent.live.batches import DecisionBatch, DecisionPool, PresampledDecision, UnbatchedSampler
+from brigand.agent.live.batches import DecisionPool, PolicySampler, PresampledDecision
 from brigand.common.live.model import LiveModel
-from brigand.common.live.observations import Observations, Policy
 
 # A batch costs as much as about this many single draws, so a policy gets one only once it has had as many.
 SMALLEST_BATCH = 32
-# A plain batch is large enough that fewer than one `choose` in a thousand has to draw one. Each is four times the last.
-PLAIN_BATCH, LARGEST_BATCH = 2_048, 32_768
-MAX_BATCHES, MAX_POLICIES, MAX_UNCOLLECTED = 1_024, 4_096, 100_000
-# From so many arms a review takes over a millisecond, so the sync thread does it before a `choose` would have to.
-MANY_ARMS, AHEAD_S = 1_000, 1.2
+MAX_BATCHES, MAX_POLICIES = 1_024, 4_096
+# From so many arms a review takes milliseconds, which is too long for a `choose` to wait.
+MANY_ARMS = 1_000
+# The most decisions between reviews. Collecting the rewards of the second holds the GIL for a third of a millisecond.
+BUDGET, MANY_ARMS_BUDGET = 32_768, 8_192
 
 Among = tuple[Any, ...] | None
 
@@ -26,59 +25,87 @@ Among = tuple[Any, ...] | None
 class Sampler(DecisionPool):
     """Its policies may be used until `expires`, or until `_until_review` more decisions have been taken.
 
-    Each `collect` is a function that passes what `observations` gives to the model.
+    A key stands for an `among` and a context; None, the plain key, for neither. Each key of `batches` is in `policies`.
+    `is_due` and `draw_late` may be called without the caller's lock.
     """
 
     def __init__(self, model: LiveModel, arms: ArmValues, rng: np.random.Generator) -> None:
         super().__init__()
         self._model, self._arms = model, arms
         self._rng, self._uniform = rng, random.Random(rng.bytes(32)).random
-        self.expires = self._reviewed_at = 0.0
-        self._until_review = self._lately_taken = 0
+        self.policies: dict[Hashable, PolicySampler] = {}
+        self.expires = 0.0
+        self._until_review = 0
         self._met: set[int] = set()
-        # Set whenever a decision has had to wait for new policies.
-        self.has_news = False
+        # The decisions that `draw_late` has made since the last review.
+        self.late = 0
 
-    def observations(self, now: float) -> Observations | None:
-        if (observations := self.take(self._reviewed_at, now)) and self._works_ahead:
-            self._lately_taken += int(observations.decisions.counts.sum())
-        return observations
+    @property
+    def has_many_arms(self) -> bool:
+        return len(self._model.names) >= MANY_ARMS
 
-    def draw(
-        self, key: Hashable, among: Among, context: Any, now: float, collect: Callable[[float], None]
-    ) -> PresampledDecision:
-        """A decision for which no batch is ready. `key` stands for `among` and the context."""
-        spent = None
-        while self.batches and (batch := self.batches.get(key)):
-            if batch.taken == batch.size:
-                self._until_review -= self.close(key).size
-                spent = batch
-            elif now >= self.expires:
-                self._review(now, collect)
-            elif drawn := next(batch.decisions, None):
+    def is_due(self, key: Hashable, now: float) -> bool:
+        """Whether a review should come before the next decision for this key."""
+        batch = self.batches.get(key)
+        return now >= self.expires or self._until_review <= (batch.size if batch and batch.spent else 0)
+
+    def review(self, now: float) -> bool:
+        """Have the model learn from what was collected. If that outdates the policies, replace them and return True.
+
+        The old ones stay in use until the next plain batch is ready.
+        """
+        outdated = self._model.refresh(now) or not self.expires
+        policies, budget = {} if outdated else self.policies, self._model.review_decisions
+        budget = min(budget, MANY_ARMS_BUDGET if self.has_many_arms else BUDGET)
+        last, plain = self.batches.get(None), None
+        if budget >= SMALLEST_BATCH and (self.has_many_arms or (last and last.taken)):
+            policies[None] = policies.get(None) or self._policy(None, None)
+            plain = policies[None].batch(budget, self._rng)
+        for key, batch in list(self.batches.items()):
+            if outdated or key is None or batch.spent:
+                self._retire(key)
+        self.policies, self._until_review, self.late, self.batch_time = policies, budget, 0, now
+        if plain:
+            self.open(None, plain)
+        self.expires = max(now + self._model.review_s, math.nextafter(now, math.inf))
+        return outdated
+
+    def withdraw(self) -> None:
+        """Take all policies out of use, until the next review."""
+        self.expires, self.policies = 0, {}
+        for key in list(self.batches):
+            self.close(key)
+
+    def draw(self, key: Hashable, among: Among, context: Any, now: float) -> PresampledDecision:
+        if self.batches and (batch := self.batches.get(key)):
+            if drawn := next(batch.decisions, None):
                 return drawn
-        if (now >= self.expires or self._until_review <= 0) and self._review(now, collect):
-            known = None
-        else:
-            known = (self.singles.get(key) if self.singles else None) or spent
-        if len(self.rewards) + len(self.drawn) >= MAX_UNCOLLECTED or len(self.closed) >= MAX_BATCHES:
-            collect(now)
-        policy = known.policy if known else self._model.policy(among and self._arms.names(among), context)
-        if self._until_review >= SMALLEST_BATCH and (key is None or (known and known.taken >= SMALLEST_BATCH)):
-            batch = self._batch(key, policy, 4 * spent.size if spent else 0)
-            drawn = next(batch.decisions)  # Before other threads can take them all.
-            self.open(key, batch)
-            return drawn
-        if not isinstance(known, UnbatchedSampler):
-            known = UnbatchedSampler(policy)
+            self._retire(key)
+        if (policy := self.policies.get(key)) is None:
+            policy = self._policy(among, context)
             if context is None or self._has_met(key):
-                if len(self.singles) >= MAX_POLICIES:
-                    self.singles.clear()
-                self.singles[key] = known
-        drawn = known.draw(self._arms.by_slot, self._model.keys, self._uniform())
-        self.drawn.append(drawn[2])
+                if len(self.policies) >= MAX_POLICIES:
+                    self.policies = {key: self.policies[key] for key in self.batches}
+                self.policies[key] = policy
+        if self._until_review >= SMALLEST_BATCH and (key is None or policy.taken >= SMALLEST_BATCH):
+            return self._start_batch(key, policy)
+        drawn = policy.draw(self._uniform())
+        self.drawn.extend((drawn[2], now))
         self._until_review -= 1
         return drawn
+
+    def draw_late(self, key: Hashable, now: float) -> PresampledDecision | None:
+        """One more decision from the key's policy, if it has one, while another thread is using the model."""
+        if (policy := self.policies.get(key)) is None:
+            return None
+        drawn = policy.draw(self._uniform())
+        self.drawn.extend((drawn[2], now))
+        self.late += 1
+        return drawn
+
+    def _policy(self, among: Among, context: Any) -> PolicySampler:
+        policy = self._model.policy(among and self._arms.names(among), context)
+        return PolicySampler(policy, self._arms.by_slot, self._model.keys)
 
     def _has_met(self, key: Hashable) -> bool:
         """Whether it was asked for lately. Most contexts with numbers never come again, and are not worth keeping."""
@@ -89,50 +116,17 @@ class Sampler(DecisionPool):
         self._met.add(hashed)
         return False
 
-    def _batch(self, key: Hashable, policy: Policy, wanted: int) -> DecisionBatch:
+    def _start_batch(self, key: Hashable, policy: PolicySampler) -> PresampledDecision:
+        """The plain batch lasts until the review. Others share that budget, so they grow as they are used."""
+        size = self._until_review if key is None else min(4 * policy.taken, self._until_review)
         if len(self.batches) >= MAX_BATCHES:
-            self._until_review -= self.close(next(iter(self.batches))).taken
-        wanted = max(wanted, PLAIN_BATCH if key is None else 4 * SMALLEST_BATCH)
-        size = max(min(wanted, self._until_review, LARGEST_BATCH), 1)
-        return DecisionBatch(policy, self._arms.by_slot, self._model.keys, size, self._rng)
+            self._retire(next(iter(self.batches)))
+        batch = policy.batch(size, self._rng)
+        drawn = next(batch.decisions)  # Before other threads can take them all.
+        self.open(key, batch)
+        return drawn
 
-    def _review(self, now: float, collect: Callable[[float], None]) -> bool:
-        """Learn all there is. If that outdates the policies, withdraw them and return True."""
-        collect(now)
-        if outdated := self._model.refresh(now) or not self.expires:
-            self.withdraw()
-            self.has_news = True
-        self._until_review = self._model.review_decisions
-        self._restamp(now)
-        return outdated
-
-    def _restamp(self, now: float) -> None:
-        self._reviewed_at, self.expires = now, max(now + self._model.review_s, math.nextafter(now, math.inf))
-
-    @property
-    def _works_ahead(self) -> bool:
-        return len(self._model.names) >= MANY_ARMS
-
-    def needs_review_soon(self, now: float) -> bool:
-        last = self.batches.get(None)
-        return bool(self._works_ahead and last and (now + AHEAD_S > self.expires or 2 * last.taken > last.size))
-
-    def longest_pause(self, last_pause_s: float) -> float:
-        """How long the next review ahead can wait, if decisions go on as they did in the last pause."""
-        taken, self._lately_taken = self._lately_taken, 0
-        return last_pause_s * self._until_review / (3 * taken) if taken and self._works_ahead else math.inf
-
-    def review_ahead(self, now: float, collect: Callable[[float], None]) -> None:
-        """Review, with the plain batch left in use until the next is drawn, so that no `choose` waits."""
-        collect(now)
-        outdated, last = self._model.refresh(now) or not self.expires, self.batches.get(None)
-        self._until_review, batch = self._model.review_decisions, None
-        if (last or self._works_ahead) and (outdated or not last or 2 * last.taken > last.size):
-            batch = self._batch(None, self._model.policy(None), 4 * last.taken if last else 0)
-        if outdated:
-            self.withdraw()
-        elif batch and last:
-            self.close(None)
-        if batch:
-            self.open(None, batch)
-        self._restamp(now)
+    def _retire(self, key: Hashable) -> None:
+        taken = self.close(key).taken
+        self.policies[key].taken += taken
+        self._until_review -= taken

@@ -20,7 +20,8 @@ import numpy as np
 from brigand.agent.live.core import AgentCore
 from brigand.agent.live.local_state import LocalState
 from brigand.agent.live.model_store import ModelStore
-from brigand.agent.live.process import ProcessHooks, after_uwsgi_fork, in_uwsgi_master
+from brigand.agent.live.process import HAS_GIL, ProcessHooks, after_uwsgi_fork, in_uwsgi_master
+from brigand.agent.live.reviewer import BackgroundReviewer
 from brigand.agent.live.sync.closing import CLOSING_S, deliver, leave
 from brigand.agent.live.sync.link import SyncScheduler
 from brigand.agent.live.sync.thread import SyncThread
@@ -58,6 +59,8 @@ class Session(ABC):
             self.log = decision_log.DecisionLog(log_target, core.name)
             core.logs = core.issuer.numbered = True
         self.link: SyncScheduler | None = None
+        # With no server there is none, so that a seed repeats the choices.
+        self.reviewer: BackgroundReviewer | None = None
         self.running = self.closed = self.saves = False
         with _registry:
             _sessions.add(self)
@@ -110,7 +113,7 @@ class Session(ABC):
         self.core.renew_issuer()
         if in_child:
             self.core.restart(np.random.default_rng())
-            self.link, self.running = None, False
+            self.link, self.reviewer, self.running = None, None, False
             if self.log:
                 self.log.after_fork()
 
@@ -202,6 +205,8 @@ class ServerSession(Session):
         if in_uwsgi_master():
             return False
         self.link.attach()
+        if HAS_GIL:  # Without it, `choose` holds the lock that a review needs.
+            self.reviewer = BackgroundReviewer(self.core, self.link.hurry)
         return True
 
     def _flush_once(self) -> None:

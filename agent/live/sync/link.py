@@ -171,10 +171,7 @@ class SyncScheduler:
         if seen <= seen_then or now <= then:
             return LONGEST_PAUSE_S
         rate = (seen - seen_then) / (now - then)
-        wanted = SYNC_GROWTH * seen / rate
-        if (ahead := self._core.sampler.longest_pause(now - then)) >= SHORTEST_PAUSE_S:  # Or else it cannot keep ahead.
-            wanted = min(wanted, ahead)
-        return min(max(wanted, SHORTEST_PAUSE_S), LONGEST_PAUSE_S)
+        return min(max(SYNC_GROWTH * seen / rate, SHORTEST_PAUSE_S), LONGEST_PAUSE_S)
 
     def resume(self, heard_on: float) -> float:
         """Start from the disk, if that is newer than what was heard at that time. Returns the later of the two."""

@@ -49,8 +49,6 @@ class SyncStateMachine:
     def update(self, now: float) -> Update:
         outbox = self.outbox
         self._pack(now, delta=(fresh := outbox.registered and not outbox.state.deltas))
-        if self._core.sampler.needs_review_soon(now + self._core.clock_offset):
-            self._core.review_ahead(now + self._core.clock_offset)
         self.begun += 1
         self._update = update = outbox.update()
         update.known.CopyFrom(self.view.revisions)
@@ -125,7 +123,7 @@ class SyncStateMachine:
         lacking = self._in_outbox if view.lacks_update and uid in (0, core.issuer.uid) else Tally.EMPTY
         for tally in filter(None, (lacking, core.unsent, core.learned_by_token)):
             core.model.add(tally, now)
-        core.review_ahead(now)
+        core.review(now)
 
     def resume(self, saved: View, heard_on: float, now: float) -> None:
         """Start from a view that an earlier Agent heard at that time, with this one's arms added."""
