@@ -60,9 +60,10 @@ class Pooled(Algorithm):
         loads, parts = ((pulls + seats) // len(ranks) for pulls in (total, counts[top]))
         counts[top] = 0
         ends, seat_ends = counts.cumsum(), (loads - parts).cumsum()
-        cuts = np.union1d(ends, seat_ends)
-        cuts = cuts[cuts > 0]
-        piece_arms, piece_pulls = arms[ends.searchsorted(cuts)].tolist(), np.diff(cuts, prepend=0).tolist()
+        marks = np.sort(np.concatenate([[0], ends, seat_ends]))
+        lengths = marks[1:] - marks[:-1]
+        cuts = marks[1:][lengths > 0]
+        piece_arms, piece_pulls = arms[ends.searchsorted(cuts)].tolist(), lengths[lengths > 0].tolist()
         first = 0
         for rank, part, last in zip(ranks, parts.tolist(), cuts.searchsorted(seat_ends, "right").tolist(), strict=True):
             order, first = Order(arms=piece_arms[first:last], pulls=piece_pulls[first:last]), last

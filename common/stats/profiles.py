@@ -26,6 +26,7 @@ _WIDENINGS = 2.0 ** np.arange(-2, 19)
 _FREEDOM = 6
 _LOG_WIDENINGS = np.log(_WIDENINGS)
 _WIDENING_PRIOR = -_FREEDOM / 2 * (_LOG_WIDENINGS + 1 / _WIDENINGS)
+_JOINT_PRIOR = _WIDENING_PRIOR[:, None] + _WIDENING_PRIOR
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,7 +45,7 @@ def rate_readings(pulls: Array, successes: Array, offsets: Array) -> NormalLikel
     """The binomial likelihood, expanded at each rate shrunk by one event toward what its offset leads one to expect."""
     total, won = pulls.sum(-1, keepdims=True), successes.sum(-1, keepdims=True)
     centre = (pulls * offsets).sum(-1, keepdims=True) / np.maximum(total, 1e-300)
-    odds = (won + 0.5) / (total - won + 0.5) * np.exp(np.clip(offsets - centre, -30, 30))
+    odds = (won + 0.5) / (total - won + 0.5) * np.exp((offsets - centre).clip(-30, 30))
     wins, losses = successes + np.maximum(odds, 1), pulls - successes + np.maximum(1 / odds, 1)
     rates = wins / (wins + losses)
     slopes = successes - pulls * rates
@@ -61,7 +62,7 @@ def mean_readings(evidence: Evidence, noise: float) -> NormalLikelihoods:
 
 def rate_moments(log_odds: Array, variances: Array) -> tuple[Array, Array]:
     """The mean and variance of the Beta whose log-odds have about this mean and variance."""
-    odds = np.exp(np.clip(log_odds, -30, 30))
+    odds = np.exp(log_odds.clip(-30, 30))
     alpha, beta = (1 + odds) / variances + 0.5, (1 + 1 / odds) / variances + 0.5
     return alpha / (alpha + beta), alpha * beta / (alpha + beta) ** 2 / (alpha + beta + 1)
 
@@ -75,36 +76,34 @@ def fitted(profile: Profile, offsets: Array, variances: Array, readings: NormalL
     """Each arm's prior mean and variance in the task that gave these readings, which may be unlike its family."""
     if not readings.precisions.any():
         return profile.level + offsets, variances
-    unrelated = np.full(len(offsets), profile.level), np.full(len(offsets), profile.newcomer_variance)
-    related_fit, as_related = _shifted(readings, profile.level + offsets, variances, profile.level_variance)
-    unrelated_fit, as_unrelated = _shifted(readings, *unrelated, profile.level_variance)
-    return blend(np.asarray(np.log(1 / UNLIKE_SHARE - 1) + related_fit - unrelated_fit), as_related, as_unrelated)
+    # The first row is for a task that is like its family, and the second for one that is not.
+    centres, spreads = np.empty((2, 2, len(offsets)))
+    centres[0], spreads[0] = profile.level + offsets, variances
+    centres[1], spreads[1] = profile.level, profile.newcomer_variance
+    fit, means, variances = _shifted(readings, centres, spreads, profile.level_variance)
+    return blend(np.log(1 / UNLIKE_SHARE - 1) + fit[0] - fit[1], (means[0], variances[0]), (means[1], variances[1]))
 
 
 def _shifted(
     readings: NormalLikelihoods, centres: Array, variances: Array, level_variance: float
-) -> tuple[float, tuple[Array, Array]]:
-    """The log-likelihood; and the arms' means and variances, with the task's level and how far its arms stray fitted.
+) -> tuple[Array, Array, Array]:
+    """For each row: the log-likelihood, and the arms' means and variances, with the level and their spread fitted.
 
     What is unknown about the level before any reading moves all arms alike, so it is left out of their variances.
     """
-    seen = np.flatnonzero(readings.precisions)
-    readings = NormalLikelihoods(readings.values[seen] - centres[seen], readings.precisions[seen])
-    # Rows are widenings of the arms' variances, and columns those of the level's.
-    weights = readings.weights(_WIDENINGS[:, None] * variances[seen])
-    precision = weights.sum(axis=1, keepdims=True)
-    shift = weights @ readings.values[:, None] / precision
-    deviance = (weights * (readings.values - shift) ** 2 - np.log(weights)).sum(axis=1, keepdims=True)
+    (seen,) = readings.precisions.nonzero()
+    readings = NormalLikelihoods(readings.values[seen] - centres[:, None, seen], readings.precisions[seen])
+    # The second axis has the widenings of the arms' variances, and the third the arms, or the level's widenings.
+    weights = readings.weights(_WIDENINGS[:, None] * variances[:, None, seen])
+    precision = weights.sum(axis=2, keepdims=True)
+    shift = weights @ readings.values.mT / precision
+    deviance = (weights * (readings.values - shift) ** 2 - np.log(weights)).sum(axis=2, keepdims=True)
     inflation = 1 + precision * (_WIDENINGS * level_variance)
-    fit = (
-        _WIDENING_PRIOR[:, None]
-        + _WIDENING_PRIOR
-        - 0.5 * (deviance + np.log(inflation) + shift**2 * precision / inflation)
-    )
-    posterior, shrinkage = normalized(fit), 1 - 1 / inflation
-    widening = np.exp(posterior.sum(axis=1) @ _LOG_WIDENINGS)
-    moments = (
-        centres + (posterior * shrinkage * shift).sum(),
-        widening * variances + (posterior * shrinkage**2 / precision).sum(),
-    )
-    return float(fit.max() - np.log(posterior.max())), moments
+    fit = _JOINT_PRIOR - 0.5 * (deviance + np.log(inflation) + shift**2 * precision / inflation)
+    best, shrinkage = fit.max(axis=(1, 2), keepdims=True), 1 - 1 / inflation
+    posterior = np.exp(fit - best)
+    posterior /= (mass := posterior.sum(axis=(1, 2), keepdims=True))
+    widening, shrunk = np.exp(posterior.sum(axis=2) @ _LOG_WIDENINGS[:, None]), posterior * shrinkage
+    means = centres + (shrunk * shift).sum(axis=(1, 2))[:, None]
+    variances = widening * variances + (shrunk * shrinkage / precision).sum(axis=(1, 2))[:, None]
+    return (best + np.log(mass)).ravel(), means, variances

@@ -16,5 +16,5 @@ def random_stream(seed: int, purpose: int, key: int) -> np.random.Generator:
 def apportion(shares: Array, pulls: int, rng: np.random.Generator) -> Array:
     """Whole numbers that sum to `pulls`, each within 1 of its share and equal to it on average (Madow, 1949)."""
     marks = np.minimum(np.floor(shares.cumsum() * pulls + rng.random()), pulls).astype(np.int64)
-    marks[np.flatnonzero(shares)[-1] :] = pulls
-    return np.asarray(np.diff(marks, prepend=0))
+    marks[shares.nonzero()[0][-1] :] = pulls
+    return np.asarray(marks - np.concatenate([[0], marks[:-1]]))
