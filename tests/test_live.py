@@ -194,6 +194,24 @@ def test_old_and_new_lists_of_arms_run_side_by_side(server):
             later.choose()
 
 
+@pytest.mark.parametrize(("theirs", "ours"), [("caf\u00e9", "cafe\u0301"), ("cafe\u0301", "caf\u00e9")])
+def test_an_agent_that_starts_in_an_outage_need_not_know_how_the_server_spells_an_arm(server, theirs, ours):
+    server.admin.create("x", arms=["tea", theirs], algorithm="pooled", control=theirs)
+    server.kill()
+    with pytest.warns(UserWarning, match="kept"), Agent("x", [ours, "tea"], server.url) as closed:  # noqa: PT031
+        closed.reward(closed.choose([ours]), 1)
+        closed.close(0)
+    with Agent("x", [ours, "tea"], server.url, control=ours) as agent:
+        agent.reward(agent.choose([ours], {"device": "phone"}), 1)
+        agent.reward(agent.choose([ours]).token, 1)
+        early = agent.choose([ours]).token
+        server.start()
+        agent.flush()
+        assert agent.choose(previous=early).token == early
+        agent.reward(early, 1)
+        assert (agent.result().pulls, agent.status().refused) == ({"tea": 0, theirs: 4}, {})
+
+
 def test_names_in_two_unicode_forms_are_one_arm_on_the_server(server):
     composed, decomposed = "caf\u00e9", "cafe\u0301"
     with Agent("x", [decomposed, 2], server.url), Agent("x", [composed, 2], server.url) as agent:

@@ -10,7 +10,10 @@ import pytest
 from live_traffic import ARMS, pulls
 
 from brigand import Agent
+from brigand.common.live.model import LiveModel
+from brigand.common.live.observations import arm_keys
 from brigand.common.rpc.urls import resolve, token_key
+from brigand.proto.experiment_pb2 import Definition, Settings
 from brigand.server.identity import replace_secrets
 
 
@@ -84,12 +87,19 @@ def test_tokens_outlive_rotations_even_for_an_agent_that_starts_in_an_outage(ser
         assert brief.redeem(outdated, 1) == "invalid"
 
 
-def test_a_token_of_format_1_counts_once(server):
-    with Agent("x", ARMS, server.url) as agent:
-        key, arm = token_key(resolve(server.url).secret), hashlib.blake2b(b"b", digest_size=8).digest()
+def test_two_spellings_that_release_0_1_0_took_for_two_arms_stay_apart():
+    names = ["A\u030a", "\u212b", "cafe\u0301", "caf\u00e9"]
+    model = LiveModel(Definition(arms=names, settings=Settings(reward="gaussian", goal="maximize", live=True)))
+    assert [model.slot_of_key[key] for key in arm_keys(names).tolist()] == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("name", ["b", "cafe\u0301"])
+def test_a_token_of_format_1_counts_once(server, name):
+    with Agent("x", ["a", name], server.url) as agent:
+        key, arm = token_key(resolve(server.url).secret), hashlib.blake2b(name.encode(), digest_size=8).digest()
         packed = struct.pack("<B?QQQ8sd", 1, False, 0, 77, 0, arm, time.time()) + b"x"
         body = base64.urlsafe_b64encode(packed).rstrip(b"=")
         token = body.decode() + hashlib.blake2s(body, key=key, digest_size=12).hexdigest()
         assert agent.choose(previous=token).token == token
         assert [agent.redeem(token, 1) for _ in range(2)] == [None, "duplicate"]
-    assert +pulls(server) == {"b": 1}
+    assert +pulls(server) == {name: 1}

@@ -7,12 +7,23 @@ from typing import NamedTuple
 import numpy as np
 
 from brigand.common.errors import InputError
+from brigand.common.spec.tables.text import normalize_name
 from brigand.common.stats.evidence import Array
 
 
 def arm_keys(names: Iterable[str]) -> Array:
     """What stands for arms on the wire, so that processes need not agree on their order."""
     return np.frombuffer(b"".join(hashlib.blake2b(name.encode(), digest_size=8).digest() for name in names), "<u8")
+
+
+def _normal_names(arms: Sequence[str]) -> dict[str, str]:
+    """Each name in its normal Unicode form, unless another arm has that, as release 0.1.0 allowed."""
+    taken, normal_names = set(arms), {}
+    for name in arms:
+        normal = normalize_name(name)
+        normal_names[name] = name if normal in taken else normal
+        taken.add(normal)
+    return normal_names
 
 
 class Policy(NamedTuple):
@@ -58,7 +69,10 @@ class Observations(NamedTuple):
 
 
 class ArmSlots:
-    """Arms are kept in slots, in the order in which this process heard of them, which may not be the definition's."""
+    """Arms are kept in slots, in the order in which this process heard of them, which may not be the definition's.
+
+    An arm's key is that of its normal name, so an Agent need not know how the server spells it.
+    """
 
     def __init__(self) -> None:
         self.names, self.keys = np.empty(0, object), arm_keys([])
@@ -67,13 +81,16 @@ class ArmSlots:
         self._slot_of_half_key: dict[int, int] = {}
 
     def _place(self, arms: Sequence[str], retired: Sequence[int]) -> None:
-        new = [name for name in arms if name not in self._slot_of_name]
-        slots, keys = range(len(self.names), len(self.names) + len(new)), arm_keys(new)
-        self._slot_of_name.update(zip(new, slots, strict=True))
-        self.slot_of_key.update(zip(keys.tolist(), slots, strict=True))
-        self._slot_of_half_key.update(zip(keys.astype("<u4").tolist(), slots, strict=True))
-        self.names = np.concatenate([self.names, np.array(new, object)])
-        self.keys = np.concatenate([self.keys, keys])
+        normal_names = _normal_names(arms)
+        new, names, keys = [name for name in arms if name not in self._slot_of_name], [*self.names], self.keys.tolist()
+        for name, key in zip(new, arm_keys(map(normal_names.__getitem__, new)).tolist(), strict=True):
+            if (slot := self.slot_of_key.setdefault(key, len(names))) == len(names):
+                names.append(name)
+                keys.append(key)
+            names[slot], self._slot_of_name[name], self._slot_of_half_key[key % 2**32] = name, slot, slot
+            if normal_names[name] != name:  # Tokens of format 1 have the key of the name as it is spelled.
+                self.slot_of_key[arm_keys([name]).item()] = slot
+        self.names, self.keys = np.array(names, object), np.array(keys, "<u8")
 
         # The slot of each of the definition's arms, and the numbers of those that get traffic.
         self._slots = np.array([self._slot_of_name[name] for name in arms], np.int64)

@@ -110,7 +110,7 @@ def unpack_snapshot(snapshot: bytes, tracker: ChangeTracker, slot_of_key: dict[i
     _, now, low, high = head.tolist()
     slots = np.array([slot_of_key[key] for key in keys.view("<u8").tolist()], np.int64)
     scale = scale_for(tracker.settled.scale.model, tracker.window, low, high)
-    tracker.beliefs = tracker.settled = _beliefs_from(arrays, scale, slots, len(slot_of_key))
+    tracker.beliefs = tracker.settled = _beliefs_from(arrays, scale, slots, len(tracker.settled))
     changes[:, 0] = slots[changes[:, 0].astype(np.int64)]
     tracker.settled.changes, tracker.open = changes, Tally(still_open, low, high).renumbered(slots)
     if lift.size and tracker.control >= 0:

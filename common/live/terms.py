@@ -15,7 +15,7 @@ def check_agrees(definition: Definition, wanted: Settings) -> None:
     said = {field.name: value for field, value in wanted.ListFields()}
     for option in ("reward", "goal", "reward_range", "reward_window", "control"):
         held = getattr(definition.settings, option)
-        if option in said and said[option] != held:
+        if option in said and normalize_name(str(said[option])) != normalize_name(str(held)):
             raise ConflictError(
                 f"{definition.name} has {option} {held or 'unset'}, not {said[option]}; "
                 "leave the option out, or use another name"

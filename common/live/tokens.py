@@ -3,7 +3,7 @@
     token = base64url(header, experiment, NUL, tail), then a keyed BLAKE2s of that text, in hexadecimal
     tail  = the probability; or, if there are conditions, the probability and the conditions, padded and encrypted
 
-Format 1 ends at the experiment's name. An arm's key is the 8-byte BLAKE2b hash of its name.
+Format 1 ends at the experiment's name. An arm's key is the 8-byte BLAKE2b hash of its name: see ArmSlots.
 """
 
 import hmac

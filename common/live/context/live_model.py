@@ -28,7 +28,7 @@ from brigand.common.live.context.tallying import (
     split_tally,
 )
 from brigand.common.live.model import LiveModel
-from brigand.common.live.observations import Observations, Policy, arm_keys
+from brigand.common.live.observations import Observations, Policy
 from brigand.common.live.tally import TICK_S, Tally
 from brigand.common.results_builder import Estimates
 from brigand.common.stats.evidence import Evidence
@@ -93,7 +93,7 @@ class ContextualModel(LiveModel):
     def _current_learner(self) -> ContextLearner:
         learner = self._learner or self._load(b"")
         if self._arms_changed:
-            learner.set_arms(arm_keys(self.arms[:MAX_CONTEXT_ARMS]))
+            learner.set_arms(self.keys[self._slots[self._active[:MAX_CONTEXT_ARMS]]])
             self._arms_changed = False
         if self._window:
             learner.silence = self._sign * self.silence
