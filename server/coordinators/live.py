@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
-from brigand.common.errors import ConflictError, InputError, StaleError
+from brigand.common.errors import BrigandError, ConflictError, InputError, StaleError
 from brigand.common.live.context.live_model import ContextualModel
 from brigand.common.live.deduplication import PAGE_BITS, SWEEP_EVERY_S, PageKey, RewardDeduplicator
 from brigand.common.live.terms import check_agrees, fleet_facts, new_arms
@@ -158,26 +158,41 @@ class LiveCoordinator(Coordinator):
             del self.agents[agent]
             self.changed.add(f"agent/{agent}")
 
-    def count(self, agent_id: int, delta: Delta, now: float) -> None:
-        """Take a delta, unless it is a repeat. One that could not be true raises InputError and changes nothing."""
-        agent = self.agents.get(agent_id)
-        if agent is None:
+    def count(self, deltas: Sequence[tuple[int, Delta]], now: float) -> list[BrigandError | None]:
+        """Take each agent's delta, unless it is a repeat. Returns the faults. A delta with one changes nothing."""
+        if len({agent for agent, _ in deltas}) == len(deltas):
+            try:
+                self._count_all(deltas, now)
+            except (InputError, StaleError) as fault:
+                if len(deltas) == 1:
+                    return [fault]
+            else:
+                return [None] * len(deltas)
+        half = len(deltas) // 2
+        return self.count(deltas[:half], now) + self.count(deltas[half:], now)
+
+    def _count_all(self, deltas: Sequence[tuple[int, Delta]], now: float) -> None:
+        """All or none. No agent comes twice."""
+        if not all(agent in self.agents for agent, _ in deltas):
             raise StaleError("the server does not know this registration")
-        if delta.number > agent.number:
-            if delta.refused and not (set(delta.refused) <= REFUSALS and max(delta.refused.values()) < 2**40):
-                raise InputError("the delta was refused: its refusals have an unknown reason or impossible count")
-            if delta.tally:
-                self.live_model.add(tally := self.live_model.decode(delta.tally), now)
-                agent.decisions += tally.decisions
-            for reason, count in delta.refused.items():
-                self.live.refused[reason] += count
-            agent.number = delta.number
-            self.live.syncs += 1
-            self.live.bytes += delta.ByteSize()
-            self.changed.update(("live", f"agent/{agent_id}"))
-        elif now // SWEEP_EVERY_S != agent.seen // SWEEP_EVERY_S:
-            self.changed.add(f"agent/{agent_id}")
-        agent.seen = now
+        new = {agent: delta for agent, delta in deltas if delta.number > self.agents[agent].number}
+        refusals = [refusal for delta in new.values() if delta.refused for refusal in delta.refused.items()]
+        if not all(reason in REFUSALS and count < 2**40 for reason, count in refusals):
+            raise InputError("the delta was refused: its refusals have an unknown reason or impossible count")
+        if tallies := {agent: tally for agent, delta in new.items() if (tally := delta.tally)}:
+            for agent, decisions in zip(tallies, self.live_model.add_deltas([*tallies.values()], now), strict=True):
+                self.agents[agent].decisions += decisions
+        for reason, count in refusals:
+            self.live.refused[reason] += count
+        if new:
+            self.live.syncs += len(new)
+            self.live.bytes += sum(delta.ByteSize() for delta in new.values())
+            self.changed.add("live")
+        for agent, delta in deltas:
+            known = self.agents[agent]
+            if agent in new or now // SWEEP_EVERY_S != known.seen // SWEEP_EVERY_S:
+                self.changed.add(f"agent/{agent}")
+            known.number, known.seen = max(known.number, delta.number), now
 
     def redeem(self, rows: Iterable[bytes], now: float) -> None:
         """Take rewards by token: the first for each decision."""

@@ -24,6 +24,7 @@ class LiveService:
         self._control = control
         self._secrets: list[bytes] = []
         self._keys: list[SigningKey] = []
+        self._uncounted: dict[LiveCoordinator, list[tuple[Update, Answer]]] = {}
 
     def handlers(self) -> Handlers:
         return {SYNC: self.sync, methods.CHANGE_ARMS: self.change_arms}
@@ -32,38 +33,56 @@ class LiveService:
         return (await self._experiments.get(experiment)).as_kind(LiveCoordinator)
 
     async def sync(self, request: SyncRequest) -> SyncReply:
-        reply, touched = SyncReply(), set[LiveCoordinator]()
+        """An experiment may be created first, and views come last, so that they have all that the request brought."""
+        reply, touched, senders = SyncReply(), set[LiveCoordinator](), []
         for update in request.updates:
-            await self._answer(update, reply.answers.add(), touched)
+            answer = reply.answers.add()
+            if own := await self._sender(update, answer):
+                senders.append((own, update, answer))
+                touched.add(own)
+            for group in update.token_rewards:
+                try:
+                    touched.add(coordinator := await self._coordinator(group.experiment))
+                    coordinator.redeem(group.rows, time.time())
+                except (NotFoundError, ConflictError):
+                    answer.undeliverable += len(group.rows)
+        for own, update, answer in senders:
+            if not update.HasField("register"):
+                self._uncounted.setdefault(own, []).append((update, answer))
+        try:
+            await asyncio.sleep(0)  # The other calls that have arrived add their deltas, to be counted in one pass.
+        finally:
+            self._count()
+        for own, update, answer in senders:
+            if update.HasField("known"):
+                own.view(update.known, self._signing_keys(), time.time(), answer.view)
         if len(touched) == 1:
             await self._committer.stored(touched.pop())  # Without the cost of a task.
         elif touched:
             await asyncio.gather(*map(self._committer.stored, touched))
         return reply
 
-    async def _answer(self, update: Update, answer: Answer, touched: set[LiveCoordinator]) -> None:
-        """The experiment may be created first, and the view comes last, so that it has the token rewards."""
-        own = None
+    async def _sender(self, update: Update, answer: Answer) -> LiveCoordinator | None:
+        """The sender's own experiment, unless that is refused."""
         try:
             if update.HasField("register"):
-                touched.add(own := await self._register(update.register, answer))
-            else:
-                touched.add(own := await self._coordinator(update.registration.experiment))
-                own.count(update.registration.agent, update.delta, time.time())
-                if update.leave:
-                    own.leave(update.registration.agent)
+                return await self._register(update.register, answer)
+            return await self._coordinator(update.registration.experiment)
         except UnavailableError:
             raise
         except BrigandError as error:
-            answer.status, answer.error = STATUS_OF_ERROR[type(error)], details_of(error)
-        for group in update.token_rewards:
-            try:
-                touched.add(coordinator := await self._coordinator(group.experiment))
-                coordinator.redeem(group.rows, time.time())
-            except (NotFoundError, ConflictError):
-                answer.undeliverable += len(group.rows)
-        if own and update.HasField("known"):
-            own.view(update.known, self._signing_keys(), time.time(), answer.view)
+            _refuse(answer, error)
+            return None
+
+    def _count(self) -> None:
+        while self._uncounted:
+            coordinator, waiting = self._uncounted.popitem()
+            faults = coordinator.count([(each.registration.agent, each.delta) for each, _ in waiting], time.time())
+            for (update, answer), fault in zip(waiting, faults, strict=True):
+                if fault:
+                    _refuse(answer, fault)
+                elif update.leave:
+                    coordinator.leave(update.registration.agent)
 
     def _signing_keys(self) -> list[SigningKey]:
         """The same list for as long as the keys are the same."""
@@ -93,3 +112,7 @@ class LiveService:
         coordinator.change_arms(change)
         await self._committer.stored(coordinator)
         return Empty()
+
+
+def _refuse(answer: Answer, error: BrigandError) -> None:
+    answer.status, answer.error = STATUS_OF_ERROR[type(error)], details_of(error)
