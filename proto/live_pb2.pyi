@@ -319,7 +319,9 @@ class Patch(google.protobuf.message.Message):
     length: builtins.int
     """The length in bytes after the patch."""
     positions: builtins.bytes
-    """Which 8-byte words differ, as little-endian 32-bit numbers, and what they now are."""
+    """Which 8-byte words differ, each as its distance from the one before, in 32 little-endian bits; and what they now
+    are. Both are compressed with zlib.
+    """
     words: builtins.bytes
     def __init__(
         self,

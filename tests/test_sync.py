@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from brigand import Agent
 from brigand.agent.live.sync.outbox import Outbox
 from brigand.agent.live.sync.state import SyncStateMachine
+from brigand.common.live.model import LiveModel
 from brigand.common.live.observations import Observations, Rewards
 from brigand.common.live.tokens import FORMAT, REWARD_FIELDS, TokenKey, experiment_of
 from brigand.common.live.view_diffs import ViewHistory, patched, revision_of
@@ -139,6 +140,26 @@ def test_impossible_deltas_and_token_rewards_change_nothing(server):
     assert (result.pulls, result.rewards["a"], result.refused) == ({"a": 2, "b": 0}, 2, {"invalid": 8, "expired": 1})
 
 
+def test_deltas_that_arrive_together_are_each_judged_alone(server):
+    scripts = [Script(server) for _ in range(5)]
+    for count, script in enumerate(scripts, 1):
+        for _ in range(count):
+            script.agent.reward(script.agent.choose(["b" if count % 2 else "a"]), count / 8)
+    first, impossible, unknown, *others = (script.sync.update(time.time()) for script in scripts)
+    # Its rewards lie within the extremes of the others', but not within its own.
+    impossible.delta.tally = impossible.delta.tally.replace(np.float64(0.25).tobytes(), np.float64(0.5).tobytes())
+    unknown.registration.agent = 1
+    for updates, statuses in (
+        ([first, first, unknown], [0, 0, ABORTED]),
+        ([*others, impossible, first], [0, 0, INVALID_ARGUMENT, 0]),
+    ):
+        answers = server.admin.connection.call(SYNC, SyncRequest(updates=updates)).answers
+        assert [answer.status for answer in answers] == statuses
+    result = server.admin.status("x", details=True)
+    assert (result.pulls, result.rewards) == ({"a": 4, "b": 6}, {"a": 16 / 8, "b": 26 / 8})
+    assert [row["pulls"] for row in result.agent_table] == [1, 0, 0, 4, 5]
+
+
 def test_rewards_outlast_a_view_that_was_made_before_they_arrived(server):
     script = Script(server, reward_window=60)
     stale = script.sync.view.model
@@ -196,8 +217,20 @@ def test_a_patch_leads_from_any_earlier_view_to_the_latest(views):
     for view in views:
         history.publish(view)
     for earlier in views:
-        patch = history.patch_since(revision_of(earlier))
-        assert patch is None or patched(earlier, patch) == views[-1]
+        assert patched(earlier, history.patch_since(revision_of(earlier))) == views[-1]
+
+
+@pytest.mark.parametrize(("reward", "scale"), [("bounded", 1), ("gaussian", 1e-60), ("gaussian", 1e9)])
+def test_a_view_is_rounded_too_finely_to_move_any_arms_share(reward, scale):
+    definition, rng = define("x", Spec(live=True, reward=reward), ArmsTable([*"abcd"])), np.random.default_rng(1)
+    fleet, agent, slots, ones = LiveModel(definition), LiveModel(definition), np.arange(400) % 4, np.ones(400)
+    for now in range(100):
+        values = rng.random(400) < np.array([0.5, 0.5, 0.49, 0.5 * (now < 50)])[slots]
+        values = scale * (values if reward == "bounded" else 1 + 1e-9 * values)
+        rewards = Rewards(now * ones, slots, ones / 4, 0 * slots, now * ones, 1.0 * values)
+        fleet.add(fleet.tally(Observations(rewards=rewards)), now)
+        agent.take_view(fleet.view(now), now)
+        assert agent.policy(None).probabilities == pytest.approx(fleet.policy(None).probabilities, abs=0.01)
 
 
 @pytest.mark.parametrize("pages_kept", [1, 1_000])

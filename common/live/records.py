@@ -53,8 +53,28 @@ def _beliefs_arrays(beliefs: Beliefs, *, whole: bool) -> list[Array]:
         :, : 0 if len(arms) == len(beliefs) else None
     ]
     clock = np.array([beliefs.decisions, beliefs.changed_at, beliefs.unrestricted, beliefs.upsets, beliefs.level.value])
-    detail = beliefs.hypotheses[..., arms].mT, beliefs.state[:, arms], beliefs.change_counts[..., arms].mT
-    return [clock, beliefs.level.filters, brief.T, arms, *detail, beliefs.pairs]
+    hypotheses, counts, pairs = beliefs.hypotheses[..., arms], beliefs.change_counts[..., arms], beliefs.pairs
+    if not whole:
+        _round_alternatives(Hypotheses(*hypotheses[:, 1:]), beliefs.scale, beliefs.present.noise[arms])
+        counts, pairs = _rounded(counts, counts), _rounded(pairs, pairs)
+    return [clock, beliefs.level.filters, brief.T, arms, hypotheses.mT, beliefs.state[:, arms], counts.mT, pairs]
+
+
+def _rounded(values: Array, size: Array) -> Array:
+    """To within a 128th of `size`, on a grid that seldom moves. Where that is 0 or far too fine, they stay."""
+    grid = np.ldexp(1.0, np.maximum(np.frexp(size)[1] - 7, np.frexp(values)[1] - 53).clip(-1000))
+    return np.where(size > 0, np.round(values / grid) * grid, values)
+
+
+def _round_alternatives(rows: Hypotheses, scale: Scale, noise: Array) -> None:
+    """In place, and far within their own errors. Most then stay the same from view to view, and the rest compress."""
+    error = 1 / np.sqrt(rows.worth * scale.information(rows.mean, noise) + 1e-300)
+    # A rate must not reach an end of its range.
+    room = np.minimum(np.abs(rows.mean), np.abs(1 - rows.mean))
+    rows.mean[:] = _rounded(rows.mean, np.minimum(error * scale.slope(rows.mean), room))
+    rows.seen_at[:], rows.before[:] = _rounded(rows.seen_at, error), _rounded(rows.before, rows.before_width)
+    for row in (rows.chance, rows.worth, rows.m2, rows.paired, rows.before_width):
+        row[:] = _rounded(row, row)
 
 
 def _beliefs_from(arrays: Sequence[Array], scale: Scale, slots: Array, size: int) -> Beliefs:

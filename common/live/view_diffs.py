@@ -1,13 +1,15 @@
 """A view sent as the 8-byte words in which it differs from an earlier one, whatever they mean."""
 
 import hashlib
+import zlib
 
 import numpy as np
 
+from brigand.common.stats.evidence import Array
 from brigand.proto.live_pb2 import Patch
 
 REVISIONS_KEPT = 256
-WORD_BYTES, POSITION_BYTES = 8, 4
+WORD_BYTES = 8
 
 
 def revision_of(content: bytes) -> int:
@@ -23,7 +25,7 @@ class ViewHistory:
         self._words, self._changed_in = np.zeros(0, "<u8"), np.zeros(0, np.int64)
         self._version = 0
         self._version_of: dict[int, int] = {}
-        self._patches: dict[int, Patch | None] = {}
+        self._patches: dict[int, Patch] = {}
 
     def publish(self, view: bytes) -> None:
         self._version += 1
@@ -36,19 +38,24 @@ class ViewHistory:
             del self._version_of[next(iter(self._version_of))]
 
     def patch_since(self, revision: int) -> Patch | None:
-        """None if that revision is not kept, or if the whole view is as short."""
+        """None if that revision is not kept."""
         if revision in self._version_of and revision not in self._patches:
-            positions = np.flatnonzero(self._changed_in > self._version_of[revision]).astype("<u4")
-            self._patches[revision] = (
-                Patch(length=len(self.view), positions=positions.tobytes(), words=self._words[positions].tobytes())
-                if len(positions) * (WORD_BYTES + POSITION_BYTES) < len(self.view)
-                else None
-            )
+            positions = np.flatnonzero(self._changed_in > self._version_of[revision])
+            gaps, words = np.diff(positions, prepend=0).astype("<u4"), self._words[positions]
+            self._patches[revision] = Patch(length=len(self.view), positions=_deflated(gaps), words=_deflated(words))
         return self._patches.get(revision)
+
+
+def _deflated(numbers: Array) -> bytes:
+    return zlib.compress(numbers.tobytes(), 1)
+
+
+def _inflated(data: bytes, kind: str) -> Array:
+    return np.frombuffer(zlib.decompress(data), kind)
 
 
 def patched(view: bytes, patch: Patch) -> bytes:
     size = patch.length + -patch.length % WORD_BYTES
     words = np.frombuffer(bytearray(view[:size].ljust(size, b"\0")), "<u8")
-    words[np.frombuffer(patch.positions, "<u4")] = np.frombuffer(patch.words, "<u8")
+    words[_inflated(patch.positions, "<u4").cumsum()] = _inflated(patch.words, "<u8")
     return words.tobytes()[: patch.length]
