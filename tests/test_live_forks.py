@@ -128,9 +128,9 @@ def test_a_childs_threads_may_outlast_its_target(server):
 
 def test_many_agents_share_a_thread_and_one_that_is_dropped_flushes_and_frees_it(server):
     def threads():
-        return [thread for thread in threading.enumerate() if thread.name.startswith("brigand")]
+        return {thread for thread in threading.enumerate() if thread.name.startswith("brigand")} - of_other_tests
 
-    eventually(lambda: not threads())
+    of_other_tests = set(threading.enumerate())
     agents = [Agent(f"x{number}", ARMS, server.url) for number in range(20)]
     assert len(threads()) == 1
     for agent in agents:
