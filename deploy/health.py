@@ -6,14 +6,14 @@ from pathlib import Path
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 
 from brigand.common.errors import BrigandError
-from brigand.common.rpc.h2_connection import H2Connection
+from brigand.common.rpc.connection import Connection
 from brigand.common.rpc.methods import Method
 
 CHECK = Method("Health/Check", HealthCheckRequest, HealthCheckResponse, deadline_s=4, package="grpc.health.v1")
 
 try:
     # Not by the advertised address, which may lead here only once this check has passed.
-    answer = H2Connection(Path(sys.argv[1], "health.url").read_text()).call(CHECK, HealthCheckRequest())
+    answer = Connection(Path(sys.argv[1], "health.url").read_text()).call(CHECK, HealthCheckRequest())
 except (BrigandError, OSError) as error:
     sys.exit(str(error))
 sys.exit(answer.status != HealthCheckResponse.SERVING)

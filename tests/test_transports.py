@@ -1,10 +1,11 @@
-"""Both transports, through a proxy and over a slow link."""
+"""A connection: through a proxy, over a slow link, and from several threads."""
 
 import shutil
 import signal
 import socket
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -15,12 +16,10 @@ from conftest import eventually, free_port
 import brigand
 from brigand.common.rpc import methods
 from brigand.common.rpc.connection import Connection
-from brigand.common.rpc.h2_connection import H2Connection
 from brigand.common.rpc.urls import resolve
 from brigand.proto.control_pb2 import ListRequest, StopRequest
-from brigand.proto.experiment_pb2 import Definition
+from brigand.proto.rounds_pb2 import JoinRequest, Report
 
-TRANSPORTS = pytest.mark.parametrize("transport", [Connection, H2Connection])
 NGINX = """
 daemon off; pid nginx.pid; error_log stderr; events {{}}
 http {{
@@ -53,9 +52,8 @@ def nginx(unstarted_server, spawn):
     process.wait()
 
 
-@TRANSPORTS
-def test_a_proxys_refusal_gives_its_http_status(nginx, unstarted_server, transport):
-    with closing(transport(nginx.url)) as connection:
+def test_a_proxys_refusal_gives_its_http_status(nginx, unstarted_server):
+    with closing(Connection(nginx.url)) as connection:
         with pytest.raises(brigand.UnavailableError, match="HTTP status 403"):
             connection.call(methods.STOP, StopRequest())
         assert not connection.call(methods.LIST, ListRequest()).entries
@@ -66,7 +64,7 @@ def test_a_proxys_refusal_gives_its_http_status(nginx, unstarted_server, transpo
 
 def test_a_proxys_reload_is_no_outage(nginx):
     workers = Path(f"/proc/{nginx.pid}/task/{nginx.pid}/children")
-    with closing(H2Connection(nginx.url)) as connection:
+    with closing(Connection(nginx.url)) as connection:
         connection.call(methods.LIST, ListRequest())
         before = set(workers.read_text().split())
         nginx.send_signal(signal.SIGHUP)
@@ -74,11 +72,28 @@ def test_a_proxys_reload_is_no_outage(nginx):
         assert not connection.call(methods.LIST, ListRequest()).entries
 
 
-@TRANSPORTS
-def test_an_error_that_quotes_a_very_long_name_arrives_with_its_fix(server, transport):
+def test_an_error_that_quotes_a_very_long_name_arrives_with_its_fix(server):
     server.admin.create("x", arms=["a"], algorithm="pooled")
-    with closing(transport(server.admin_file)) as connection, pytest.raises(brigand.InputError, match="lists its arms"):
+    with (
+        closing(Connection(server.admin_file)) as connection,
+        pytest.raises(brigand.InputError, match="lists its arms"),
+    ):
         connection.call(methods.STOP, StopRequest(experiment="x", winner="🎲" * 20_000))
+
+
+def test_a_call_that_is_held_holds_up_no_other_and_ends_for_good_when_the_connection_is_closed(server):
+    server.admin.create("x", agents=2)
+    with closing(Connection(server.url)) as connection, ThreadPoolExecutor(1) as thread:
+        seat = connection.call(methods.JOIN, JoinRequest(experiment="x", request=1))
+        report = Report(experiment=seat.definition.uid, member=seat.member)
+        held = thread.submit(connection.call, methods.EXCHANGE, report)
+        eventually(lambda: connection._busy)
+        assert connection.call(methods.LIST, ListRequest()).entries
+        assert not held.done()
+        connection.close()
+        with pytest.raises(brigand.UnavailableError):
+            held.result(60)
+        assert connection.call(methods.LIST, ListRequest()).entries
 
 
 @pytest.fixture
@@ -108,8 +123,8 @@ def slow_url(server):
 @pytest.mark.slow
 def test_200_000_arms_cross_a_slow_link_both_ways(server, slow_url):
     arms = [f"the-arm-numbered-{number:06}" for number in range(200_000)]
-    with closing(H2Connection(slow_url)) as connection:
-        connection.call(methods.CREATE, Definition(name="x", arms=arms, settings={"live": True}))
+    with brigand.Client(slow_url) as client:
+        client.create("x", arms=arms, algorithm="pooled")
     with brigand.Agent("x", server=slow_url) as agent:
         eventually(lambda: agent.status().connected, seconds=200)
         assert len(agent.status().arms) == len(arms)

@@ -29,7 +29,7 @@ from brigand.common.errors import BrigandError, FlushTimeoutError, InputError
 from brigand.common.live.terms import fleet_facts
 from brigand.common.results import Result
 from brigand.common.results_builder import build_result
-from brigand.common.rpc.h2_connection import H2Connection
+from brigand.common.rpc.connection import Connection
 from brigand.common.rpc.methods import STATUS
 from brigand.common.rpc.urls import ServerUrl
 from brigand.proto.control_pb2 import StatusRequest
@@ -259,7 +259,7 @@ class ServerSession(Session):
             self.begin()
             self.flush(CLOSING_S)
         # On a connection of its own, so that a large result holds up no sync.
-        with closing(H2Connection(self._server)) as connection:
+        with closing(Connection(self._server)) as connection:
             return Result(json.loads(connection.call(STATUS, StatusRequest(experiment=self.core.name)).text))
 
     def after_fork(self, *, in_child: bool) -> None:

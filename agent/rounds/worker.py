@@ -13,14 +13,15 @@ from functools import partial
 from typing import Any
 
 from brigand.agent.rounds.agent import RoundsAgent
+from brigand.agent.rounds.attendance import attending
 from brigand.agent.rounds.heartbeat import beating
-from brigand.agent.sources.base import SimulatedSource, Source
+from brigand.agent.sources.base import SimulatedSource
 from brigand.agent.sources.function import FunctionSource
 from brigand.agent.sources.recorded import RecordedResults
 from brigand.agent.sources.reward_function import Caller, FunctionCaller, RewardFunction
 from brigand.common import plugins
 from brigand.common.algorithms.registry import allow_algorithm, allow_rule, is_search
-from brigand.common.errors import BrigandError, ExperimentError, NotFoundError, StaleError, UnavailableError
+from brigand.common.errors import ExperimentError, NotFoundError, StaleError, UnavailableError
 from brigand.common.rpc import methods
 from brigand.common.rpc.connection import Connection, persistently
 from brigand.common.rpc.methods import Method, Reply, Request
@@ -31,7 +32,6 @@ from brigand.proto.rounds_pb2 import Directive, JoinRequest, Report, Seat, Welco
 log = logging.getLogger(__name__)
 
 STAND_BY_PAUSE_S = 1.0
-ATTEND_PAUSE_S = 0.3
 # How long an agent that is interrupted tries to have its last calls stored.
 LEAVE_S = 2.0
 
@@ -115,8 +115,8 @@ class Worker:
             lease = partial(link.exchange, LEASE, delay_ms=self.delay_ms if searches else 0)
             calls = FunctionSource(caller, self.concurrency, welcome, lease) if caller else None
             source = calls or SimulatedSource(definition, welcome.rank)
+            stack.enter_context(attending(self.server, seat, source.stop))
             stack.callback(partial(calls.leave, LEAVE_S) if calls else source.stop)
-            threading.Thread(target=_attend, args=(link, seat, source), name="brigand-attend", daemon=True).start()
             if calls and searches:
                 calls.wait()
                 return calls.failure
@@ -162,17 +162,3 @@ class _Link:
     def close(self) -> None:
         self.closed = True
         self.connection.close()
-
-
-def _attend(link: _Link, seat: Seat, source: Source) -> None:
-    """Show that this agent lives, and stop its pulls once they are of no use."""
-    while not (source.stopped or link.closed):
-        try:
-            for notice in link.connection.stream(methods.ATTEND, seat):
-                if notice.stop:
-                    source.stop()
-            time.sleep(ATTEND_PAUSE_S)
-        except UnavailableError:
-            time.sleep(ATTEND_PAUSE_S)
-        except BrigandError:
-            source.stop()

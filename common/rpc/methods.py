@@ -1,5 +1,6 @@
 """The calls that a server offers, with their message types and who may make them. Both ends work from this table."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
@@ -21,6 +22,7 @@ class Method(Generic[Request, Reply]):
     request: type[Request]
     reply: type[Reply]
     admin_only: bool = False
+    # The longest that it may go without sending or receiving any of its messages.
     deadline_s: float = 60.0
     # Its requests and replies take turns on a stream that stays open.
     conversation: bool = False
@@ -36,8 +38,7 @@ Handlers = dict[Method[Any, Any], Callable[[Any], Any]]
 
 JOIN = Method("Rounds/Join", rounds.JoinRequest, rounds.Welcome)
 ATTEND = Method("Rounds/Attend", rounds.Seat, rounds.Notice)
-EXCHANGE = Method("Rounds/Exchange", rounds.Report, rounds.Directive, conversation=True)
-
+EXCHANGE = Method("Rounds/Exchange", rounds.Report, rounds.Directive, deadline_s=math.inf, conversation=True)
 
 CREATE = Method("Experiments/Create", Definition, Empty)
 STATUS = Method("Experiments/Status", control.StatusRequest, control.Json)

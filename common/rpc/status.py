@@ -35,12 +35,12 @@ def metadata_for(url: JoinUrl) -> tuple[tuple[str, str], ...]:
 
 @dataclass(frozen=True)
 class CallStatus:
-    """How a call ended, as either transport saw it."""
+    """How a call ended."""
 
     code: int
     details: str
     from_server: bool
-    http_status: int
+    http_status: int = HTTPStatus.OK
 
     def error(self, url: JoinUrl, server: ServerUrl) -> errors.BrigandError:
         """`url` is what `server` resolved to when the call's connection was made."""

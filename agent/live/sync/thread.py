@@ -8,7 +8,7 @@ import time
 from typing import ClassVar, Protocol
 
 from brigand.common.errors import BrigandError
-from brigand.common.rpc.h2_connection import H2Connection
+from brigand.common.rpc.connection import Connection
 from brigand.common.rpc.live_methods import SYNC
 from brigand.common.rpc.methods import Method, Reply, Request
 from brigand.common.rpc.urls import ServerUrl
@@ -35,7 +35,7 @@ class SyncThread:
     _by_server: ClassVar[dict[str, "SyncThread"]] = {}
 
     def __init__(self, server: ServerUrl) -> None:
-        self._connection, self._calling = H2Connection(server), threading.Lock()
+        self._connection, self._calling = Connection(server), threading.Lock()
         self.progress, self.clients = threading.Condition(), dict[SyncParticipant, None]()
         # Whether an Agent has waited in vain for the server to come back, so that the next need not.
         self.given_up = False

@@ -1,24 +1,23 @@
-"""gRPC calls over a plain socket, for the live Agent.
+"""gRPC calls on one HTTP/2 connection, made by the calling thread on a plain socket.
 
-grpcio cannot be used there. A process that is forked after its parent has used grpcio, even with every channel
-closed, now and then inherits a held lock and hangs; and web servers fork.
+grpcio's client passes each message through three threads, lets a large one hold up the pings that keep its connection
+open, and now and then hangs in a process that was forked after its parent used it.
 """
 
 import socket
 import time
+from contextlib import suppress
 from typing import Any
 from urllib.parse import unquote
 
 import h2.config
 import h2.connection
 from h2 import events
-from h2.exceptions import H2Error
 from h2.settings import SettingCodes
 
-from brigand.common.errors import BrigandError
 from brigand.common.rpc import status, tls
-from brigand.common.rpc.methods import Method, Reply, Request
-from brigand.common.rpc.urls import JoinUrl, ServerUrl, resolve
+from brigand.common.rpc.methods import Method
+from brigand.common.rpc.urls import JoinUrl
 
 # After this much silence the peer is pinged, and after as much again it is given up.
 SILENCE_S = 4.0
@@ -29,8 +28,8 @@ WINDOW_BYTES = 2**17
 PREFIX_BYTES = 5
 
 
-class _Session:
-    """One HTTP/2 connection, with one call at a time."""
+class Session:
+    """One call at a time. After an exception it must be closed."""
 
     def __init__(self, url: JoinUrl) -> None:
         self.url, self.socket = url, tls.connect(url)
@@ -42,8 +41,8 @@ class _Session:
         self._http.update_settings({SettingCodes.INITIAL_WINDOW_SIZE: WINDOW_BYTES})
         self._http.increment_flow_control_window(WINDOW_BYTES)
 
-    def exchange(self, method: Method[Any, Any], message: bytes) -> tuple[dict[str, str], bytes]:
-        """The headers and trailers, if the stream has ended, and the reply."""
+    def exchange(self, method: Method[Any, Any], message: bytes) -> bytes | status.CallStatus:
+        """The reply, or how the call failed."""
         http, stream = self._http, self._conversations.pop(method, None) or self._open(method)
         unsent, body = memoryview(len(message).to_bytes(PREFIX_BYTES) + message), bytearray()
         trailers: dict[str, str] = {}
@@ -70,11 +69,16 @@ class _Session:
                 else:
                     ended |= isinstance(event, events.StreamEnded | events.StreamReset)
                 if ended or trailers.get(":status", "200") != "200":
-                    return {"grpc-status": str(status.UNAVAILABLE)} | trailers, bytes(body[PREFIX_BYTES:])
+                    return ending if (ending := _status_in(trailers)).code else bytes(body[PREFIX_BYTES:])
             if method.conversation and len(body) == PREFIX_BYTES + int.from_bytes(body[1:PREFIX_BYTES]):
                 self._conversations[method] = stream
-                return {}, bytes(body[PREFIX_BYTES:])
+                return bytes(body[PREFIX_BYTES:])
         raise TimeoutError("it did not answer in time")
+
+    def interrupt(self) -> None:
+        """From any thread: the call under way fails at once."""
+        with suppress(OSError):
+            socket.socket.shutdown(self.socket, socket.SHUT_RDWR)  # SSLSocket's own would first turn TLS off.
 
     def _open(self, method: Method[Any, Any]) -> int:
         url, stream = self.url, self._http.get_next_available_stream_id()
@@ -97,48 +101,10 @@ class _Session:
         return self._http.receive_data(received)
 
 
-class H2Connection:
-    """As `connection.Connection`, for one thread."""
-
-    def __init__(self, server: ServerUrl) -> None:
-        self._server = server
-        self._session: _Session | None = None
-
-    def call(self, method: Method[Request, Reply], request: Request) -> Reply:
-        """A connection that ends is not yet an outage: a proxy ends them at a reload, or after so many bytes."""
-        outcome = self._attempt(method, request)
-        if isinstance(outcome, BrigandError):
-            outcome = self._attempt(method, request)
-        if isinstance(outcome, BrigandError):
-            raise outcome
-        return outcome
-
-    def _attempt(self, method: Method[Request, Reply], request: Request) -> Reply | BrigandError:
-        """Returns an error that a new connection may not meet, and raises any other."""
-        session = self._session = self._session or _Session(resolve(self._server))
-        try:
-            trailers, reply = session.exchange(method, request.SerializeToString())
-        except (OSError, H2Error) as failure:
-            self.close()
-            if isinstance(failure, TimeoutError):
-                raise status.unreachable(session.url.address, failure) from None
-            return status.unreachable(session.url.address, failure)
-        ending = status.CallStatus(
-            int(trailers.get("grpc-status", 0)),
-            unquote(trailers.get("grpc-message", "")),
-            from_server=status.FROM_SERVER[0] in trailers,
-            http_status=int(trailers.get(":status", 200)),
-        )
-        if not ending.code:
-            return method.reply.FromString(reply)
-        error = ending.error(session.url, self._server)
-        if status.needs_new_connection(error):
-            self.close()
-            if not ending.from_server:
-                return error
-        raise error
-
-    def close(self) -> None:
-        if self._session:
-            self._session.socket.close()
-        self._session = None
+def _status_in(trailers: dict[str, str]) -> status.CallStatus:
+    return status.CallStatus(
+        int(trailers.get("grpc-status", status.UNAVAILABLE)),
+        unquote(trailers.get("grpc-message", "")),
+        from_server=status.FROM_SERVER[0] in trailers,
+        http_status=int(trailers.get(":status", 200)),
+    )
