@@ -87,7 +87,7 @@ def add_rounds_facts(facts: Result, coordinator: RoundsCoordinator, details: boo
             f"{coordinator.settings.patience:g} s after the last did."
         )
     if run.failed_calls and not run.failure:
-        facts.notes.append(f"Failed calls are left out of the means. The last was {run.last_failure}")
+        facts.notes.append(f"Some calls failed, the last with {run.last_failure}")
     if run.never_came:
         facts.notes.append(f"It began without {run.never_came} of its {facts.agents} agents.")
     facts.notes.extend(f"Agent {lost.rank} ({lost.label}) was lost: {lost.fate}." for lost in run.lost[-10:])
