@@ -1,7 +1,8 @@
 """Where `run` keeps its real calls: in the folder of its report if it has one, and else among the user's data.
 
 Runs of one reward function from one working directory are listed together under the user's data, those with a folder
-of their own as links, so that `--resume` finds any of them. No run's calls are ever replaced.
+of their own as links, so that `--resume` finds any of them. No run's calls are ever replaced, and only those
+without a folder of their own are ever deleted.
 """
 
 import fcntl
@@ -28,6 +29,8 @@ log = logging.getLogger(__name__)
 STORE = "calls.sqlite"
 # How many of a function's latest runs are looked at.
 LOOK_BACK = 50
+# Among the user's data, a run is deleted only if the later ones take this much room, and it has been idle this long.
+MOST_BYTES, IDLE_S = 10**9, 30 * 86_400
 
 
 @dataclass(frozen=True)
@@ -83,6 +86,23 @@ def store_for(spec: Spec, first: Definition, out: Path | None) -> Iterator[Path]
                 log.warning("%s calls are stored in %s; add --resume to go on from them", f"{kept.rewarded:,}", folder)
             elif not kept and not out:
                 shutil.rmtree(folder)
+            if runs and not out:
+                delete_old_runs(runs.parent)
+
+
+def delete_old_runs(root: Path) -> None:
+    stores = []
+    for store in root.glob(f"*/*/{STORE}"):
+        with suppress(OSError):  # Another process may be deleting it.
+            if not store.parent.is_symlink():
+                stores.append((store.stat().st_mtime, store.stat().st_size, store.parent))
+    total = 0
+    for changed, size, folder in sorted(stores, reverse=True):
+        total += size
+        if total > MOST_BYTES and time.time() - changed > IDLE_S:
+            with suppress(InputError, OSError), _locked(folder):
+                shutil.rmtree(folder)
+                log.warning("deleted the calls of an old run to make room: %s", folder)
 
 
 def refuse_to_replace(out: Path | None) -> None:
