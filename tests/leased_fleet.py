@@ -27,9 +27,9 @@ class LeasedFleet:
     It checks at each lease that the pair is neither under way nor already rewarded.
     """
 
-    def __init__(self, arms, call, slots=8, **options):
+    def __init__(self, arms, call, slots=8, cause="refused", **options):
         self.call, self.slots, self.now, self.made, self.sent_away = call, slots, 0.0, [], []
-        self.records, self.rewarded = {}, set()
+        self.cause, self.records, self.rewarded = cause, {}, set()
         self._seat(definition_of(arms, **options))
 
     def _seat(self, definition):
@@ -91,7 +91,7 @@ class LeasedFleet:
                 request.rewards.append(np.nan if reward is None else reward)
                 request.seconds.append(0)
                 if reward is None:
-                    request.failures[serial].cause = "refused"
+                    request.failures[serial].cause = self.cause
                 else:
                     self.rewarded.add(pair)
         request.room = self.slots - len(running)

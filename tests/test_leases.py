@@ -10,6 +10,8 @@ from leased_fleet import LeasedFleet
 
 import brigand
 from brigand.proto.search_pb2 import LeaseRequest
+from brigand.server.coordinators.calls.failure_rates import FailureRates
+from brigand.server.coordinators.calls.log import ROW
 
 CASES = list(range(400))
 
@@ -18,6 +20,10 @@ def table(arms, seed=0, spread=0.5):
     """Passes and fails, on cases that differ far more than the arms do. Later arms are likely better."""
     rng = np.random.default_rng(seed)
     return (np.linspace(0, spread, arms)[:, None] + 2 * rng.normal(size=400) > rng.logistic(size=(arms, 400))) * 1.0
+
+
+def failures_count(result):
+    return any("worst reward" in note for note in result.notes)
 
 
 @pytest.mark.parametrize("cases", [CASES, None])
@@ -31,7 +37,7 @@ def test_an_outage_pauses_the_fleet_and_sets_nothing_aside(cases, seconds, most_
     result = fleet.play()
     assert (result.ending, result.spent, result.set_aside, result.agents_lost) == ("budget", 2000, {}, 0)
     assert 8 < result.failed_calls <= most_failed
-    assert not any("worst reward" in note for note in result.notes)
+    assert not failures_count(result)
     paused, again = fleet.coordinator.progress(0)["notices"]
     assert ("the fleet is paused" in paused, "work again" in again) == (True, True)
 
@@ -48,11 +54,37 @@ def test_an_outage_that_never_ends_ends_the_run_after_an_hour():
     assert (result.state, result.set_aside, round(fleet.now, -2)) == ("failed", {}, 3600)
 
 
-@pytest.mark.parametrize(("arms", "cases"), [(1, None), (3, CASES), (5000, None)])
-def test_a_function_that_never_works_ends_the_run_at_once(arms, cases):
-    fleet = LeasedFleet(arms, lambda *_: None, budget=10**6, cases=cases)
+@pytest.mark.parametrize(
+    ("arms", "cases", "cause", "seconds"),
+    [
+        (1, None, "RuntimeError: no API key", 0),
+        (3, CASES, "TypeError: get() got an unexpected keyword argument 'timeout'", 0),
+        (5000, None, "a reward must be a number from 0 to 1, not 503", 0),
+        (3, None, "HTTPError: HTTP Error 401: Unauthorized", 0),
+        (3, CASES, "ConnectionRefusedError: [Errno 111] Connection refused", 60),
+    ],
+)
+def test_a_function_that_never_works_soon_ends_the_run(arms, cases, cause, seconds):
+    fleet = LeasedFleet(arms, lambda *_: None, budget=10**6, cases=cases, cause=cause)
     result = fleet.play()
-    assert (result.failure, fleet.now < 2) == ("the reward function failed on every arm: refused", True)
+    assert result.failure == f"the reward function failed on every arm: {cause}"
+    assert (seconds <= fleet.now < seconds + 2, result.failed_calls < 100) == (True, True)
+
+
+@pytest.mark.parametrize("cases", [CASES, None])
+@pytest.mark.parametrize(("cause", "seconds"), [("RateLimitError: slow down", 300), ("APITimeoutError", 45)])
+def test_an_outage_from_the_first_call_is_waited_out(cases, cause, seconds):
+    rewards = table(30)
+    fleet = LeasedFleet(
+        30,
+        lambda arm, case, _, now: None if now < seconds else rewards[arm, case],
+        budget=600,
+        cases=cases,
+        cause=cause,
+    )
+    assert fleet.play(until=30).paused
+    result = fleet.play()
+    assert (result.ending, result.set_aside, result.agents_lost, failures_count(result)) == ("budget", {}, 0, False)
     assert result.failed_calls < 100
 
 
@@ -83,7 +115,7 @@ def test_a_broken_agent_is_sent_away_and_costs_no_arm_or_case(breaks_at):
     )
     result = fleet.play()
     assert (fleet.sent_away, result.set_aside, result.failed_calls < 100) == ([1], {}, True)
-    assert not any("worst reward" in note for note in result.notes)
+    assert not failures_count(result)
 
 
 def test_an_arm_cannot_win_by_failing_on_the_hard_cases():
@@ -95,12 +127,87 @@ def test_an_arm_cannot_win_by_failing_on_the_hard_cases():
     assert result.failures["1"] > 0
 
 
-@pytest.mark.parametrize("all_fail", [False, True])
-def test_without_cases_it_says_if_the_leader_may_lead_by_failing(all_fail):
+@pytest.mark.parametrize("options", [{}, {"reward": "gaussian"}, {"reward": "gaussian", "goal": "minimize"}])
+@pytest.mark.parametrize("failing", [0, 0.1])
+def test_without_cases_an_arm_cannot_win_by_failing_either(options, failing):
+    rng, sign = np.random.default_rng(0), -1 if "goal" in options else 1
+
+    def call(arm, *_):
+        hard = rng.random() < 0.3
+        return (
+            None
+            if rng.random() < failing or (hard and arm)
+            else sign * (rng.uniform(0, 0.9) if hard else 0.95 + 0.05 * arm)
+        )
+
+    result = LeasedFleet(2, call, stop_at=0.95, budget=1500, **options).play()
+    assert (result.best_arm, failures_count(result)) == ("0", True)
+
+
+def test_a_search_is_not_sure_of_a_lead_that_a_few_more_failures_would_explain():
     rng = np.random.default_rng(0)
-    hard = None if all_fail else 0.4
-    result = LeasedFleet(2, lambda arm, *_: [(0.9, 1.0), (hard, None)][rng.random() < 0.25][arm], budget=600).play()
-    assert any("0 is better. Give --cases" in note for note in result.notes) != all_fail
+
+    def call(arm, *_):
+        reward = rng.normal(1 + 0.01 * arm, 0.002) if arm < 2 else 0.0
+        return None if rng.random() < (0.12 if arm == 1 else 0.1) else reward
+
+    result = LeasedFleet(3, call, stop_at=0.95, budget=1200, reward="gaussian").play()
+    assert (result.ending, failures_count(result)) == ("budget", False)
+
+
+@pytest.mark.parametrize(
+    "fails",
+    [
+        lambda rng, arm, now: rng.random() < 0.2,
+        lambda rng, arm, now: now > 10 and rng.random() < 0.3,
+        lambda rng, arm, now: 10 < now < 40,
+        lambda rng, arm, now: arm == 9 or rng.random() < 0.1,
+    ],
+    ids=["always", "later", "an outage", "beside a broken arm"],
+)
+def test_failures_that_strike_all_arms_alike_move_no_mean(fails):
+    rng = np.random.default_rng(0)
+    fleet = LeasedFleet(10, lambda arm, case, _, now: None if fails(rng, arm, now) else 0.7 - 0.07 * arm, stop_at=0.95)
+    result = fleet.play()
+    assert (result.ending, result.best_arm, failures_count(result)) == ("sure", "0", False)
+    assert result.means["0"] == pytest.approx(0.7, abs=0.005)
+
+
+@pytest.mark.parametrize(
+    ("calls", "differ"),
+    [
+        # A letter is a call of that arm, and a capital one that failed.
+        ("ab" * 200 + "aAab" * 50, True),
+        ("ab" * 200 + "aAaaAaaAabbB" * 5 + "aAa" * 300, False),
+        ("ab" * 400 + "A" * 30 + "B" + "ab" * 100, False),
+    ],
+    ids=["one arm", "a bad hour", "an outage"],
+)
+def test_an_arm_is_not_blamed_for_when_it_was_called(calls, differ):
+    rows = np.zeros(len(calls), ROW)
+    rows["serial"], rows["arm"] = range(len(calls)), [call in "bB" for call in calls]
+    rows["reward"] = [np.nan if call.isupper() else 1 for call in calls]
+    assert FailureRates(rows, np.ones(2, bool), worst=0).differ == differ
+
+
+def test_a_gaussian_search_looks_for_a_rare_prize_in_each_of_a_few_rivals():
+    calls = Counter()
+
+    def call(arm, *_):
+        calls[arm] += 1
+        return 0.01 * (calls[arm] % 5) + (1 if arm else 0.5 + 100 * (calls[arm] % 50 == 0))
+
+    assert LeasedFleet(2, call, stop_at=0.95, budget=1000, reward="gaussian").play().best_arm == "0"
+
+
+def test_a_function_that_may_be_noisy_is_not_sure_of_a_lead_that_luck_could_give():
+    rewards = table(2, seed=1, spread=0)
+    result = LeasedFleet(2, lambda arm, case, *_: rewards[arm, case], cases=CASES).play()
+    (difference,) = result.differences.values()
+    assert (result.ending, result.best_arm) == ("cases", str(rewards.mean(axis=1).argmax()))
+    assert list(result.means.values()) == pytest.approx(rewards.mean(axis=1))
+    assert result.confidence < 0.95
+    assert difference["interval"][0] < 0 < difference["interval"][1]
 
 
 @pytest.mark.parametrize("failing", [0.1, 0.4])

@@ -143,14 +143,18 @@ def test_a_function_that_kills_its_process_ends_the_run():
         brigand.run(arms=["a", "b"], reward_fn=lambda arm: os._exit(7), agents=2)
 
 
-@pytest.mark.parametrize("is_async", [False, True])
-def test_concurrency_keeps_that_many_calls_going_and_no_more(play, is_async):
-    together, going, most = threading.Barrier(5, timeout=30), set(), []
+@pytest.mark.parametrize(
+    ("is_async", "options"),
+    # The paper's algorithm asks for more calls at a time than there are slots.
+    [(False, {"budget": 12}), (True, {"budget": 12}), (False, {"algorithm": "paper", "horizon": 12})],
+)
+def test_concurrency_keeps_that_many_calls_going_and_no_more(play, is_async, options):
+    together, going, most = threading.Barrier(3, timeout=30), set(), []
 
     def plain(arm, pull):
         going.add(pull.index)
         together.wait()
-        time.sleep(0.05)  # A sixth call has time to show itself.
+        time.sleep(0.05)  # A fourth call has time to show itself.
         most.append(len(going))
         going.remove(pull.index)
         return 1
@@ -159,8 +163,8 @@ def test_concurrency_keeps_that_many_calls_going_and_no_more(play, is_async):
         with ThreadPoolExecutor(1) as pool:
             return await asyncio.wrap_future(pool.submit(plain, arm, pull))
 
-    result, _ = play(awaiting if is_async else plain, concurrency=5, budget=10)
-    assert (result.spent, result.failed_calls, max(most)) == (10, 0, 5)
+    result, _ = play(awaiting if is_async else plain, concurrency=3, **options)
+    assert (result.spent, result.failed_calls, max(most)) == (12, 0, 3)
 
 
 def test_slots_start_no_more_calls_than_the_concurrency_however_many_are_leased():
@@ -207,6 +211,13 @@ def test_a_hung_call_times_out(play, is_async):
     released.set()
     assert (result.best_arm, result.pulls["a"]) == ("b", 0)
     assert "timed out after 0.5 s" in result.set_aside["a"]
+
+
+@pytest.mark.parametrize("algorithm", ["elimination", "pooled", "paper"])
+def test_an_arm_cannot_win_by_failing_under_any_algorithm(play, algorithm):
+    outcomes = itertools.cycle([1, None, 1, 1, None])
+    result, _ = play(lambda arm: 0.8 if arm == "a" else next(outcomes), algorithm=algorithm, horizon=400)
+    assert (result.best_arm, result.means["b"]) == ("a", pytest.approx(0.6, abs=0.15))
 
 
 def test_the_pull_may_be_a_keyword(play):

@@ -21,9 +21,10 @@ from test_transports import nginx  # noqa: F401
 import brigand
 from brigand.common.algorithms.search.paired import CaseRewards, PairedFit
 from brigand.common.algorithms.search.planner import ArmBudgets, Planner
-from brigand.common.algorithms.search.stopping import log_likelihood_ratios
+from brigand.common.algorithms.search.stopping import Doubts, log_likelihood_ratios
 from brigand.common.stats.evidence import Evidence
 from brigand.common.stats.reward_models import Bounded, Gaussian
+from brigand.lab import saved_runs
 
 ROOT = Path(__file__).parent.parent
 
@@ -111,7 +112,15 @@ def test_a_steady_lead_is_not_trusted_until_rare_disasters_would_have_shown(met,
     rewards = np.r_[np.full(60, 0.2), 0.86, 0.9][:, None] + np.random.default_rng(0).normal(0, 0.005, (62, 1000))
     planner, given = Planner(definition_of(62, cases=list(range(1000)))), np.full(62, met)
     fit = fit_of(planner.model, rewards, given)
-    assert planner.plan(fit.evidence, ArmBudgets(np.ones(62, bool), given, 1000 - given), 100, fit).sure == sure
+    standing = ArmBudgets(np.ones(62, bool), given, 1000 - given)
+    assert planner.plan(fit.evidence, standing, 100, fit, Doubts(0, 1, None)).sure == sure
+
+
+@pytest.mark.parametrize(("worst_seen", "sure"), [(-1, True), (-100, False)])
+def test_a_gaussian_search_fears_of_its_leader_what_any_arm_has_shown(worst_seen, sure):
+    planner, pulls = Planner(definition_of(2, reward="gaussian", stop_at=0.95)), np.full(2, 300.0)
+    evidence, standing = Evidence(pulls, pulls * [0, 0.5], pulls), ArmBudgets(pulls > 0, pulls, pulls)
+    assert planner.plan(evidence, standing, 10, None, Doubts(worst_seen, 3, None)).sure == sure
 
 
 def test_a_rare_prize_on_few_cases_is_seldom_missed():
@@ -240,6 +249,19 @@ def test_a_run_that_could_be_resumed_says_so(caplog):
     assert "add --resume to go on from them" in caplog.text
     assert run(99).spent == 30
     assert "an interrupted run has 9 calls stored" in caplog.text
+
+
+@pytest.mark.parametrize(("room", "kept"), [(2_500_000, {"20", "40", "linked"}), (0, {"20", "linked"})])
+def test_old_runs_are_deleted_once_they_fill_their_folder(monkeypatch, room, kept):
+    runs = Path("home/runs/other")
+    for folder, days in [(runs / "40", 40), (runs / "50", 50), (runs / "20", 20), (Path("out"), 35)]:
+        folder.mkdir(parents=True)
+        (folder / "calls.sqlite").write_bytes(bytes(10**6))
+        os.utime(folder / "calls.sqlite", (time.time() - days * 86_400,) * 2)
+    (runs / "linked").symlink_to(Path("out").resolve())
+    monkeypatch.setattr(saved_runs, "MOST_BYTES", room)
+    brigand.run(arms=["a", "b"], reward_fn=lambda arm: 1, agents=1, budget=2)
+    assert {store.parent.name for store in runs.glob("*/calls.sqlite")} == kept
 
 
 @pytest.mark.slow

@@ -2,7 +2,8 @@
 
     reward[a, c] = mean[a] + sd[a]·(effect[c] + noise[a, c]),    var(effect) = r,    var(noise) = 1 − r
 
-An arm's true mean is its mean over the N cases, so only those that it has not met are uncertain.
+An arm's true mean is its mean over the N cases, so only those that it has not met are uncertain. But no pair is
+run twice, so nothing shows whether a real function would give the same reward again.
 """
 
 from collections.abc import Callable
@@ -10,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from brigand.common.algorithms.search.stopping import Doubts, rare_outcomes
 from brigand.common.stats.evidence import Array, Evidence
 from brigand.common.stats.reward_models import Bounded, RewardModel
 
@@ -44,8 +46,8 @@ class Differences(NamedTuple):
 
 
 class PairedFit:
-    def __init__(self, model: RewardModel, results: CaseRewards, arms: int, cases: int) -> None:
-        self._model, self.results, self.cases = model, results, cases
+    def __init__(self, model: RewardModel, results: CaseRewards, arms: int, cases: int, *, noisy: bool = False) -> None:
+        self._model, self.results, self.cases, self.noisy = model, results, cases, noisy
         arm, case, reward = results
         self.raw = raw = Evidence.of_rewards(arm, reward, arms)
         met = np.maximum(raw.pulls, 1)
@@ -62,20 +64,27 @@ class PairedFit:
         unseen = 1 - raw.pulls / cases
         self.means = np.where(unseen > 0, np.clip(means, model.low, model.high), raw.means)
         # The variance of each mean's error. The part that all arms share is left out, since it moves no comparison.
-        self.errors = noise * unseen / met
-        self._noise, self.evidence = noise, _equivalent(model, self.means, self.errors, noise, raw.pulls > 0)
+        self._noise, self.errors = noise, noise * unseen / met
+        self.evidence = self._equivalent(self.errors)
 
-    def cautious_evidence(self, chosen: Array) -> Evidence:
-        """As if one case in the next n, n being those met, could be a chosen arm's worst or another arm's best.
+    def cautious_evidence(self, chosen: Array, doubts: Doubts) -> Evidence:
+        """As if one case in the next n, n being those met, could be a chosen arm's worst or another arm's best."""
+        met, reach = np.maximum(self.raw.pulls, 1), rare_outcomes(self._model, self.means, chosen, doubts)
+        return self._equivalent(np.maximum(self.errors, (reach / met) ** 2 * (1 - met / self.cases)))
 
-        A test at three standard errors then keeps to the rule of three for outcomes that have not been seen yet.
-        """
-        model, met, reward = self._model, np.maximum(self.raw.pulls, 1), self.results.reward
-        low, high = (model.low, model.high) if isinstance(model, Bounded) else (reward.min(), reward.max())
-        falls = np.isin(np.arange(len(met)), chosen) != model.minimize
-        reach = np.where(falls, self.means - low, high - self.means)
-        errors = np.maximum(self.errors, (reach / met) ** 2 * (1 - met / self.cases))
-        return _equivalent(model, self.means, errors, self._noise, self.raw.pulls > 0)
+    @property
+    def rerun_evidence(self) -> Evidence:
+        """Of the means that a noisy function would give on average. Its noise is at most what the model leaves."""
+        return self._equivalent(self._noise / np.maximum(self.raw.pulls, 1)) if self.noisy else self.evidence
+
+    def _equivalent(self, errors: Array) -> Evidence:
+        """The independent pulls that would tell as much of each mean. Priors and posteriors then apply as they are."""
+        model, means, noise = self._model, self.means, self._noise
+        if isinstance(model, Bounded):
+            # Rates at an end of the range have no variance of their own, so they keep that of their calls.
+            noise = np.maximum((means - model.low) * (model.high - means), noise)
+        pulls = (self.raw.pulls > 0) * noise / np.maximum(errors, noise / PairedConstants.EXACT_PULLS)
+        return Evidence(pulls, pulls * means, noise * np.maximum(pulls - 1, 0))
 
     def differences(self, rival: int) -> Differences:
         arm, case, reward = self.results
@@ -95,7 +104,7 @@ class PairedFit:
         shared, _, variance = self.differences(rival)
         repeats, weight = np.maximum(shared - 1, 0), PairedConstants.DIFFERENCE_CALLS
         variance = (repeats * variance + weight * self._expected_variance(rival)) / (repeats + weight)
-        return np.asarray(variance * (1 / np.maximum(shared, 1) - 1 / self.cases))
+        return np.asarray(variance * (1 / np.maximum(shared, 1) - (0 if self.noisy else 1 / self.cases)))
 
     def _expected_variance(self, rival: int) -> Array:
         sd = np.sqrt(self.variance)
@@ -151,12 +160,3 @@ def _conjugate_gradients(times: Callable[[Array], Array], residual: Array, diago
         size, last = residual @ (residual / diagonal), size
         direction = residual / diagonal + size / last * direction
     return solution
-
-
-def _equivalent(model: RewardModel, means: Array, errors: Array, noise: Array, tried: Array) -> Evidence:
-    """The independent pulls that would tell as much of each mean. Priors and posteriors then apply as they are."""
-    if isinstance(model, Bounded):
-        # Rates at an end of the range have no variance of their own, so they keep that of their calls.
-        noise = np.maximum((means - model.low) * (model.high - means), noise)
-    pulls = tried * noise / np.maximum(errors, noise / PairedConstants.EXACT_PULLS)
-    return Evidence(pulls, pulls * means, noise * np.maximum(pulls - 1, 0))

@@ -6,13 +6,19 @@ from typing import Any
 import numpy as np
 
 from brigand.common.algorithms.search.paired import PairedFit
-from brigand.common.algorithms.search.stopping import log_likelihood_ratios, threshold
+from brigand.common.algorithms.search.stopping import (
+    Doubts,
+    log_likelihood_ratios,
+    rare_outcomes,
+    second_threshold,
+    threshold,
+)
 from brigand.common.stats.empirical_bayes import fitted_priors
 from brigand.common.stats.evidence import Array, Evidence
 from brigand.common.stats.posteriors import Posterior
 from brigand.common.stats.priors import ExperimentPrior
 from brigand.common.stats.random_streams import COORDINATOR, random_stream
-from brigand.common.stats.reward_models import reward_model
+from brigand.common.stats.reward_models import Gaussian, reward_model
 from brigand.common.stats.ties import best_arm
 from brigand.proto.experiment_pb2 import Definition
 
@@ -23,9 +29,9 @@ class SearchConstants:
     FEWEST_STEPS = 80
     # How strongly a step favours the arms that are worth most to pull.
     GREED = 2.5
-    # Before a Gaussian search may stop, each arm has shown its own noise, and the winner has had the chance to show
-    # any outcome that comes in 2% of pulls.
-    RIVAL_PULLS, WINNER_PULLS = 5, 150
+    # Before a Gaussian search may stop, the winner has had the chance to show any outcome that comes in 2% of pulls.
+    # So has each rival if there are few. Many share so many pulls, and each has enough to show its noise.
+    WINNER_PULLS, ALL_RIVALS_PULLS, RIVAL_PULLS = 150, 600, 5
     # With cases and no `stop_at`, an arm is a contender until it is ruled out this surely.
     CONTENDER_CONFIDENCE = 0.999
     # With cases and a budget, the field narrows from this share of the arms to the top and this many more. Sharing
@@ -113,8 +119,15 @@ class Planner:
     def step_size(self, spent: int, arms: int) -> float:
         return min(max(SearchConstants.GROWTH * spent, arms), self.budget / SearchConstants.FEWEST_STEPS)
 
-    def plan(self, evidence: Evidence, standing: ArmBudgets, size: float, fit: PairedFit | None = None) -> Plan:
-        """About `size` pulls. With cases, `evidence` is the `fit`'s."""
+    def plan(
+        self,
+        evidence: Evidence,
+        standing: ArmBudgets,
+        size: float,
+        fit: PairedFit | None = None,
+        doubts: Doubts | None = None,
+    ) -> Plan:
+        """About `size` pulls. With cases, `evidence` is the `fit`'s. Only simulated pulls leave no `doubts`."""
         usable, given, room = standing.usable, standing.given, standing.room
         posterior, made = self.posterior(evidence), fit.raw.pulls if fit else evidence.pulls
         # Every arm is tried before any is favoured.
@@ -123,9 +136,9 @@ class Planner:
             return Plan(owed)
         top, contenders = self._best_first(posterior.mean, usable & (made > 0))[: self.top], usable
         if 0 < len(top) == min(self.top, usable.sum()) and (self.settings.HasField("stop_at") or fit):
-            contenders = usable & ~self._ruled_out(evidence, top, made.sum(), fit)
+            contenders = usable & ~self._ruled_out(evidence, top, fit, doubts)
             if contenders.sum() == len(top):
-                if (owed := np.clip(self._least_to_stop(top, len(made)) - given, 0, room) * usable).any():
+                if (owed := np.clip(self._least_to_stop(top, usable) - given, 0, room) * usable).any():
                     return Plan(owed)
                 if self.settings.HasField("stop_at"):
                     return Plan(None, sure=True)
@@ -166,22 +179,34 @@ class Planner:
         pulls[arms] = _water_fill(standing.given[arms], pace[arms], size)
         return pulls
 
-    def _ruled_out(self, evidence: Evidence, top: Array, calls: float, fit: PairedFit | None) -> Array:
+    def _ruled_out(self, evidence: Evidence, top: Array, fit: PairedFit | None, doubts: Doubts | None) -> Array:
         """The arms that every arm of the top beats."""
-        settings = self.settings
-        needed = threshold(settings.stop_at or SearchConstants.CONTENDER_CONFIDENCE, calls)
-        out, evidence = np.ones(len(evidence), bool), fit.cautious_evidence(top) if fit else evidence
+        model, tolerance = self.model, self.settings.tolerance
+        confidence = self.settings.stop_at or SearchConstants.CONTENDER_CONFIDENCE
+        needed = threshold(confidence, (fit.raw if fit else evidence).pulls.sum())
+        if doubts and fit:
+            evidence = fit.cautious_evidence(top, doubts)
+        elif doubts and isinstance(model, Gaussian):  # The test for bounded rewards allows for any in the range.
+            reach = rare_outcomes(model, evidence.means, top, doubts)
+            evidence = Evidence(evidence.pulls, evidence.total, np.maximum(evidence.m2, reach * reach))
+        out = np.ones(len(evidence), bool)
         for chosen in top.tolist():
-            ratios = log_likelihood_ratios(self.model, evidence, chosen, settings.tolerance)
+            ratios = log_likelihood_ratios(model, evidence, chosen, tolerance)
             out &= ratios > needed
             if fit and (out & (ratios < 10 * needed)).any():
                 out &= ratios > needed * fit.misfit(chosen)
+            if doubts and doubts.second_reading:
+                out &= log_likelihood_ratios(model, doubts.second_reading, chosen, tolerance) > second_threshold(
+                    confidence
+                )
         out[top] = False
         return out
 
-    def _least_to_stop(self, top: Array, arms: int) -> Array:
+    def _least_to_stop(self, top: Array, usable: Array) -> Array:
         """The pulls that each arm needs. Nothing but its own rewards tells how far a Gaussian arm's can stray."""
-        least = np.zeros(arms)
+        least = np.zeros(len(usable))
         if self.settings.reward == "gaussian":
-            least[:], least[top] = SearchConstants.RIVAL_PULLS, SearchConstants.WINNER_PULLS
+            each = SearchConstants.ALL_RIVALS_PULLS // max(usable.sum() - len(top), 1)
+            least[:] = np.clip(each, SearchConstants.RIVAL_PULLS, SearchConstants.WINNER_PULLS)
+            least[top] = SearchConstants.WINNER_PULLS
         return least

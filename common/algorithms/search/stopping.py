@@ -8,12 +8,41 @@ after t calls. That is the threshold with which Garivier and Kaufmann (2016) ran
 """
 
 import math
+from statistics import NormalDist
+from typing import NamedTuple
 
 import numpy as np
 
 from brigand.common.stats.evidence import Array, Evidence
 from brigand.common.stats.posteriors import bernoulli_kl
 from brigand.common.stats.reward_models import Bounded, RewardModel
+
+
+class Doubts(NamedTuple):
+    """What the evidence of real calls does not show."""
+
+    # The least and the most that a reward can be or, with no range, has been.
+    low: float
+    high: float
+    # The evidence on a less trusting reading: with failed calls as the worst reward, or with noise in each case's.
+    second_reading: Evidence | None
+
+
+def rare_outcomes(model: RewardModel, means: Array, chosen: Array, doubts: Doubts) -> Array:
+    """How far from its mean an outcome could be that an arm has yet to show: a chosen arm's worst, or another's best.
+
+    With the variance that one such outcome would add, a test at three standard errors keeps to the rule of three.
+    """
+    falls = np.isin(np.arange(len(means)), chosen) != model.minimize
+    return np.where(falls, means - doubts.low, doubts.high - means)
+
+
+def second_threshold(confidence: float) -> float:
+    """For the second reading: the interval of the difference, at this confidence, must leave out zero.
+
+    The first test's threshold would triple the calls of a Gaussian search in which a fifth of all calls fail.
+    """
+    return NormalDist().inv_cdf((1 + confidence) / 2) ** 2 / 2
 
 
 def threshold(confidence: float, calls: float) -> float:

@@ -9,7 +9,8 @@ so however long that lasts, it gives nobody more than a strike or two. Time is p
 """
 
 import math
-from collections import Counter
+import re
+from collections import Counter, deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -22,6 +23,8 @@ class BreakerConstants:
     SHORTEST_PAUSE_S, LONGEST_PAUSE_S = 0.02, 10.0
     # An outage is waited out for this long for each of the retries: an hour by default.
     OUTAGE_S_PER_RETRY = 450
+    # So is a service that has never answered, in case it is starting, though its address may be wrong: a minute.
+    UNREACHABLE_S_PER_RETRY = 7.5
     # With this many strikes an arm or agent is a suspect, and gets only probes, one at a time.
     SUSPECT = 2
     # One that has worked before gets this many times the retries, with pauses up to this long: about 13 s in all.
@@ -30,6 +33,21 @@ class BreakerConstants:
     BAD_LUCK = 1e-4
     # If nothing has ever worked, the function is taken to be broken once this many arms, or all, have failed.
     ARMS_TRIED = 30
+
+
+# Until a call has worked, only its cause tells an outage from a broken function. A cause reads "Type: message".
+_MISTAKE = re.compile(r"(?!\w+(:|$))|(Key|Index|Type|Name|Attribute|Import|ModuleNotFound|FileNotFound|Assertion)Error")
+_BUSY = re.compile(r"\b(429|50[234]|529)\b|rate.?limit|too.?many.?requests|overloaded|unavailable|throttl", re.I)
+_UNREACHABLE = re.compile(r"connect|time.?out|timed out|name resolution|unreachable|server.?error", re.I)
+
+
+def patience_for(cause: str) -> float:
+    """How long to wait, for each of the retries, for a function that has never worked and fails so."""
+    if _MISTAKE.match(cause):
+        return 0
+    if _BUSY.search(cause):
+        return BreakerConstants.OUTAGE_S_PER_RETRY
+    return BreakerConstants.UNREACHABLE_S_PER_RETRY if _UNREACHABLE.search(cause) else 0
 
 
 class Call(NamedTuple):
@@ -101,10 +119,21 @@ class CircuitBreaker:
         self._failing: dict[tuple[int, int], Call] = {}
         self.opened_at: float | None = None
         self._opened_serial, self.next_probe_at = 0, 0.0
+        # What `patience_for` made of the latest failures.
+        self._patience = deque([0.0], BreakerConstants.TRIP)
 
     @property
     def is_open(self) -> bool:
         return self.opened_at is not None
+
+    @property
+    def waits(self) -> bool:
+        """Whether, if every call fails, that is taken for an outage."""
+        return bool(self.last_success or max(self._patience) * self._retries)
+
+    def has_waited_enough(self, now: float) -> bool:
+        patience = BreakerConstants.OUTAGE_S_PER_RETRY if self.last_success else max(self._patience)
+        return self.opened_at is not None and now - self.opened_at > patience * self._retries
 
     def worked(self, call: Call) -> None:
         self.arms.worked(call.arm, call.serial)
@@ -119,8 +148,9 @@ class CircuitBreaker:
         if call.serial >= self._opened_serial:
             self.opened_at = None
 
-    def failed(self, call: Call, next_serial: int, now: float, *, witnesses_left: bool) -> Verdict:
+    def failed(self, call: Call, cause: str, next_serial: int, now: float, *, witnesses_left: bool) -> Verdict:
         """Once no call is left that could be a witness, a pair's failures count without."""
+        self._patience.append(patience_for(cause))
         if self.last_success is None or call.serial > self.last_success.serial:
             self._failing[call.arm, call.case if call.case >= 0 else -1 - call.serial] = call
             if len(self._failing) >= BreakerConstants.TRIP and not self.is_open:
@@ -153,12 +183,11 @@ class CircuitBreaker:
         return self.agents.worked_at.get(rank, -1) >= strikes.since
 
     def probed(self, now: float) -> None:
-        """While it is open. Until something has worked, there is nothing to wait for."""
-        if self.last_success and self.opened_at is not None:
+        if self.waits and self.opened_at is not None:
             pause = max((now - self.opened_at) / 2, BreakerConstants.SHORTEST_PAUSE_S)
             self.next_probe_at = now + min(pause, BreakerConstants.LONGEST_PAUSE_S)
 
     def never_works(self, arms: int, failures: int) -> bool:
         """Given how many arms there are, and how many calls have failed."""
         tried = len(self.arms.strikes) >= min(arms, BreakerConstants.ARMS_TRIED)
-        return self.last_success is None and tried and failures > self._retries * min(arms, 3)
+        return not self.waits and tried and failures > self._retries * min(arms, 3)

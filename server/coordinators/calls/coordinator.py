@@ -1,6 +1,7 @@
 """An experiment whose agents may make real calls: the barrier's coordinator, with the log and the leases added."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,15 +10,16 @@ from brigand.common import limits
 from brigand.common.errors import ConflictError, StaleError
 from brigand.common.results import Result
 from brigand.common.stats.evidence import Array, Evidence
+from brigand.common.stats.machine_effects import AdjustedEvidence
 from brigand.common.stats.random_streams import COORDINATOR, random_stream
 from brigand.proto.experiment_pb2 import Definition
 from brigand.proto.search_pb2 import CallsState, LeaseReply, LeaseRequest, Leases, Tracebacks
 from brigand.proto.stored_pb2 import Failures, Member
 from brigand.server.coordinators.base import Records
-from brigand.server.coordinators.calls.breaker import BreakerConstants, Call
+from brigand.server.coordinators.calls.breaker import Call
 from brigand.server.coordinators.calls.call_sources import CallSource, UnclaimedRewards, unclaimed
 from brigand.server.coordinators.calls.dispatcher import Dispatcher, Outcomes
-from brigand.server.coordinators.calls.facts import failure_bias_note
+from brigand.server.coordinators.calls.failure_rates import FailureRates
 from brigand.server.coordinators.calls.log import PROBE, REUSE, CallLog
 from brigand.server.coordinators.rounds import RoundsCoordinator
 
@@ -38,6 +40,8 @@ class CallsCoordinator(RoundsCoordinator):
         self.tracebacks = Tracebacks.FromString(records.get("calls/tracebacks", b"")).tracebacks
         self._failures = Failures.FromString(records.get("failures", b""))
         self._bank: UnclaimedRewards | None = None
+        # With the number of rows, and of arms set aside, that they are for.
+        self._rates: tuple[tuple[int, int], FailureRates] | None = None
         self._notices: list[str] = []
         self._outage_since: float | None = None
         self._failed_here, self._first_failure_at = 0, math.inf
@@ -66,13 +70,31 @@ class CallsCoordinator(RoundsCoordinator):
         """Format 1 stored only the sums of its calls."""
         return max(self.log.calls, self.pulls + self.run.failed_calls)
 
+    def extremes(self) -> tuple[float, float]:
+        """The ends of the range or, if there is none, the least and the most that a call has given. Some call has."""
+        if self.settings.reward != "gaussian":
+            return self.model.low, self.model.high
+        return float(np.nanmin(self.log.rows["reward"])), float(np.nanmax(self.log.rows["reward"]))
+
     def worst_reward(self) -> float:
-        """The end of the range or, if there is none, the worst that any call has given. Some call has."""
-        rewards, model = self.log.rows["reward"], self.model
-        ends = (
-            (np.nanmin(rewards), np.nanmax(rewards)) if self.settings.reward == "gaussian" else (model.low, model.high)
-        )
-        return float(ends[model.minimize])
+        return self.extremes()[self.model.minimize]
+
+    def failure_rates(self) -> FailureRates | None:
+        """None with cases, where a call that failed is made again; and unless some have failed, and some worked."""
+        if not 0 < len(self.log.causes) < self.log.calls or self.definition.cases.names:
+            return None
+        key = len(self.log), len(self._failures.set_aside)
+        if self._rates is None or self._rates[0] != key:
+            self._rates = key, FailureRates(self.log.rows, self.usable(), self.worst_reward())
+        return self._rates[1]
+
+    def _with_failures(self, evidence: Evidence) -> Evidence:
+        rates = self.failure_rates()
+        return rates.counted(evidence) if rates and rates.differ else evidence
+
+    def comparison(self) -> AdjustedEvidence:
+        compared = super().comparison()
+        return replace(compared, evidence=self._with_failures(compared.evidence)) if self.log.causes else compared
 
     def usable(self) -> Array:
         usable = np.ones(len(self.definition.arms), bool)
@@ -107,8 +129,8 @@ class CallsCoordinator(RoundsCoordinator):
         return self.bank.evidence() if len(self.log) and (self.over or not len(self.roster)) else None
 
     def comparable(self) -> Evidence:
-        unhanded = self._unhanded()
-        return super().comparable() if unhanded is None else super().comparable() + unhanded
+        handed_in, unhanded = super().comparison().evidence, self._unhanded()
+        return self._with_failures(handed_in if unhanded is None else handed_in + unhanded)
 
     def lease(self, request: LeaseRequest, now: float) -> LeaseReply:
         """A repeat of the last request changes nothing, and gets the same leases."""
@@ -215,18 +237,17 @@ class CallsCoordinator(RoundsCoordinator):
 
     def _follow_outage(self, now: float) -> None:
         breaker, cause = self.dispatcher.breaker, self.run.last_failure
-        patience = BreakerConstants.OUTAGE_S_PER_RETRY * self.settings.retries
         if breaker.opened_at is None:
             if self._outage_since is not None:
                 self._notices.append(f"Calls work again, after {now - self._outage_since:.1f} s.")
             self._outage_since = None
-        elif self._outage_since is None and breaker.last_success and now - breaker.opened_at > NOTICE_AFTER_S:
+        elif self._outage_since is None and breaker.waits and now - breaker.opened_at > NOTICE_AFTER_S:
             self._outage_since = breaker.opened_at
             self._notices.append(
                 f"Every call fails, so the fleet is paused after {self.spent:,} calls, and probes now and then "
                 f"until the outage is over: {cause}"
             )
-        elif self._outage_since is not None and now - breaker.opened_at > patience and self.roster.anyone_present:
+        elif self._outage_since is not None and breaker.has_waited_enough(now) and self.roster.anyone_present:
             self.run.failure = f"every call has failed for {now - breaker.opened_at:,.0f} s: {cause}"
             self._end("failed")
 
@@ -264,9 +285,11 @@ class CallsCoordinator(RoundsCoordinator):
             facts |= {"rewards": dict(zip(names, totals.total.tolist(), strict=True)), "pulls_unreported": 0}
         if self.real:
             failures = np.bincount(self.log.rows["arm"][list(self.log.causes)], minlength=len(names))
-            if failures.any() and len(self.log.rewarded()) and not self.definition.cases.names:
-                note = failure_bias_note(names, self.model, self.totals, failures, self.worst_reward())
-                facts.notes.extend(filter(None, [note]))
+            if (rates := self.failure_rates()) and rates.differ:
+                worst = f"{self.worst_reward():g}"
+                facts.notes.append(
+                    f"Some arms fail more than others, so a failure counts as the worst reward, {worst}."
+                )
             facts["failures"] = {name: count for name, count in zip(names, failures.tolist(), strict=True) if count}
             facts["tracebacks"] = [each.text for each in self.tracebacks]
             facts["paused"] = self._outage_since is not None and not self.over

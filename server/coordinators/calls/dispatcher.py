@@ -95,7 +95,7 @@ class Dispatcher:
 
     def _failed(self, call: Call, cause: str, outcomes: Outcomes, supply: CallSource, now: float) -> bool:
         witnesses_left = call.case < 0 or bool(len(self._controls(supply)))
-        verdict = self.breaker.failed(call, self.next_serial, now, witnesses_left=witnesses_left)
+        verdict = self.breaker.failed(call, cause, self.next_serial, now, witnesses_left=witnesses_left)
         if verdict.arm_broken:
             outcomes.broken_arms[call.arm] = cause
         if verdict.agent_broken:
@@ -205,7 +205,7 @@ class Dispatcher:
 
     def _outage_probe(self, rank: int, supply: CallSource, now: float) -> list[Lease]:
         breaker = self.breaker
-        if breaker.last_success is None:
+        if not breaker.waits:
             due = not self.leases[rank]
         else:
             due = now >= breaker.next_probe_at + (TURN_S if rank == self._last_prober and len(self.leases) > 1 else 0)

@@ -1,4 +1,4 @@
-"""What a result says of real calls, and of a search on shared cases."""
+"""What a result says of a search on shared cases."""
 
 from dataclasses import replace
 
@@ -8,8 +8,7 @@ from brigand.common.algorithms.search.paired import PairedFit
 from brigand.common.algorithms.search.planner import Planner
 from brigand.common.results import Result
 from brigand.common.results_builder import Estimates
-from brigand.common.stats.evidence import Array, Evidence
-from brigand.common.stats.reward_models import RewardModel
+from brigand.common.stats.evidence import Array
 from brigand.proto.experiment_pb2 import Definition
 from brigand.server.coordinators.calls.log import GIVEN_UP
 
@@ -18,29 +17,12 @@ FEWEST_COMPARED, MOST_COMPARED, MOST_CASES = 3, 10, 1_000
 Z_95 = 1.96
 
 
-def failure_bias_note(names: list[str], model: RewardModel, totals: Evidence, failures: Array, worst: float) -> str:
-    """Without cases, failed calls are left out. Says so if that alone may be why an arm leads."""
-    scores, calls = np.where(totals.pulls > 0, model.scores(totals), -np.inf), np.maximum(totals.pulls + failures, 1)
-    leader, rates = scores.argmax(), failures / calls
-    # Each rate's excess over another's, less three standard errors.
-    excess = rates[leader] - rates - 3 * np.sqrt(rates[leader] * (1 - rates[leader]) * (1 / calls[leader] + 1 / calls))
-    floor = model.scores(Evidence(np.ones(1), np.array([worst]), np.zeros(1)))[0]
-    overtakes = (excess > 0) & (scores > scores[leader] - (rates[leader] - rates) * (scores[leader] - floor))
-    if not overtakes.any():
-        return ""
-    rival = np.where(overtakes, scores, -np.inf).argmax()
-    return (
-        f"{names[leader]} failed on {rates[leader]:.0%} of its calls and {names[rival]} on {rates[rival]:.0%}. "
-        f"If those were the hard ones, {names[rival]} is better. Give --cases to find out."
-    )
-
-
 def paired_estimates(planner: Planner, fit: PairedFit, usable: Array, leader: int) -> Estimates:
     """The error that all arms share widens their intervals, but moves no chance of being best."""
     model, met = planner.model, fit.raw.pulls
-    compared = Estimates.from_posterior(model, planner.posterior(fit.evidence), met > 0, usable, leader)
+    compared = Estimates.from_posterior(model, planner.posterior(fit.rerun_evidence), met > 0, usable, leader)
     means = np.where(met == fit.cases, fit.means, compared.means)
-    own = np.where(met[:, None] == fit.cases, 0, compared.intervals - means[:, None])
+    own = (compared.intervals - compared.means[:, None]) * (fit.noisy | (met < fit.cases))[:, None]
     shared = Z_95**2 * fit.variance * fit.correlation * (1 / met.max() - 1 / fit.cases) * (met < fit.cases)
     ends = means[:, None] + np.array([-1, 1]) * np.sqrt(own * own + shared[:, None])
     return replace(compared, means=means, intervals=np.clip(ends, model.low, model.high))

@@ -10,6 +10,7 @@ from brigand.common import limits
 from brigand.common.algorithms.search.paired import CaseRewards, PairedFit
 from brigand.common.algorithms.search.planner import ArmBudgets, Plan, Planner
 from brigand.common.algorithms.search.schedule import CaseOrder, NoCases
+from brigand.common.algorithms.search.stopping import Doubts
 from brigand.common.results import Result
 from brigand.common.results_builder import Estimates
 from brigand.common.stats.evidence import Array, Evidence
@@ -99,13 +100,13 @@ class SearchCoordinator(CallsCoordinator):
                 rewards = np.where(counts, rewards, self.worst_reward())
                 counts[first:] |= rows["kind"][first:] == GIVEN_UP
             results = CaseRewards(rows["arm"][counts].astype(int), rows["case"][counts], rewards[counts])
-            self._fitted = len(self.log), PairedFit(model, results, len(self.definition.arms), cases)
+            self._fitted = len(self.log), PairedFit(model, results, len(self.definition.arms), cases, noisy=self.real)
         return self._fitted[1]
 
     def comparable(self) -> Evidence:
         if fit := self.fit():
             return Evidence(fit.raw.pulls, fit.raw.pulls * fit.means, fit.raw.m2)
-        return self.totals if self._takes_leases else super().comparable()
+        return self._with_failures(self.totals) if self._takes_leases else super().comparable()
 
     def ranking(self) -> Array:
         evidence = fit.evidence if (fit := self.fit()) else self.comparable()
@@ -179,11 +180,21 @@ class SearchCoordinator(CallsCoordinator):
         # A budget beyond every arm on every case would never be seen to run down.
         gone = self.spent + dispatcher.outstanding - self.calls.first_row
         standing = ArmBudgets(usable, order.given, room, gone / max(gone + min(left, order.room.sum()), 1))
-        self._plan = self.planner.plan(fit.evidence if fit else self.totals, standing, size, fit)
+        self._plan = self.planner.plan(
+            fit.evidence if fit else self.comparable(), standing, size, fit, self._doubts(fit)
+        )
         self._planned_at = len(self.log)
         if (wanted := self._plan.pulls) is None or left <= 0:
             return np.zeros(len(usable), np.int64)
         return apportion(wanted / wanted.sum(), min(max(round(wanted.sum()), 1), left), self._rng)
+
+    def _doubts(self, fit: PairedFit | None) -> Doubts | None:
+        if self.log.calls == len(self.log.causes):
+            return None
+        if fit:
+            return Doubts(*self.extremes(), fit.rerun_evidence if fit.noisy else None)
+        rates = self.failure_rates()
+        return Doubts(*self.extremes(), rates.counted(self.totals) if rates and not rates.differ else None)
 
     def _enqueue(self, counts: Array) -> None:
         """Arms advance together, in random turns, so that neither an agent nor a step that is cut short favours any."""
@@ -218,7 +229,8 @@ class SearchCoordinator(CallsCoordinator):
             self._end("stopped")
         elif self._calls_left() <= 0:
             self._next_step(0)
-            self._end(self._reason() or ("budget" if 0 < self.settings.budget <= self.spent else "horizon"))
+            reason = "" if self.dispatcher.retries else self._reason()
+            self._end(reason or ("budget" if 0 < self.settings.budget <= self.spent else "horizon"))
         elif self._planned_at == len(self.log) and not self.dispatcher.retries and (reason := self._reason()):
             breaker = self.dispatcher.breaker
             # A suspect that has worked before may still be the best, so the breaker has its say first.
@@ -247,5 +259,10 @@ class SearchCoordinator(CallsCoordinator):
         if self._takes_leases:
             facts |= {"messages": facts.messages + self.calls.messages, "bytes": facts.bytes + self.calls.bytes}
             facts["arms_left"] = int(self.usable().sum())
+        met = int(self.totals.pulls[ranked[0]]) if self.real and self.run.ending == "sure" else 0
+        if self.settings.reward == "gaussian" and met and met != len(self.definition.cases.names):
+            facts.notes.append(
+                f"An outcome rarer than 1 in {met // 3:,} may not have shown. --reward-range allows for any."
+            )
         if (fit := self.fit()) and len(ranked):
             paired_facts(facts, self.definition, fit, ranked, self.log.rows[self.calls.first_row :], details=details)
