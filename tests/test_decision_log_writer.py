@@ -26,7 +26,7 @@ def test_records_are_private_json_lines_and_the_file_can_be_rotated():
     context["size"] = 4
     log.flush(None)
     Path("log.jsonl").rename("old.jsonl")
-    log.reward(255, 1, 2.5, 1.0)
+    log.reward("routes", 255, 1, 2.5, 1.0)
     log.flush(None)
     log.close()
     both = {"experiment": "routes", "id": "ff-1"}

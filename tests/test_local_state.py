@@ -14,7 +14,6 @@ from conftest import eventually
 from brigand import Agent
 from brigand.agent.live import local_state
 from brigand.agent.live.sync import closing, link
-from brigand.common.live.tokens import KeyRing
 from brigand.proto.live_pb2 import Delta
 from brigand.proto.stored_live_pb2 import OutboxState
 
@@ -200,7 +199,7 @@ def test_only_one_agent_at_a_time_delivers_and_only_the_owner_waits_for_it(tmp_p
     owner.save_outbox(OutboxState(deltas=[Delta(number=1)]))
 
     def step(state):
-        updates, settled = state.updates(KeyRing("x"))
+        updates, settled = state.updates(lambda _: None)
         return len(updates), settled
 
     assert [step(state) for state in (first, second, owner)] == [(1, False), (0, True), (0, False)]

@@ -19,7 +19,7 @@ from brigand.agent.live.session import Session
 from brigand.agent.live.session_factory import SessionFactory
 from brigand.agent.live.sync.closing import CLOSING_S
 from brigand.common.errors import BrigandError, InputError
-from brigand.common.live.tokens import HEADER, experiment_of
+from brigand.common.live.tokens import experiment_of
 from brigand.common.results import ONLY_SUCCESSES, Result
 from brigand.common.rpc.urls import ServerUrl
 from brigand.common.stats.reward_models import Gaussian
@@ -185,7 +185,8 @@ class Agent:
                     del decision._unrewarded  # Atomic, so it succeeds once however many threads try.
                     core.sampler.rewards.extend((decision._draw, decision._decided, value))
                     if self._log is not None:
-                        self._log.reward(core.issuer.id, decision._serial, self._clock() + core.clock_offset, value)
+                        now = self._clock() + core.clock_offset
+                        self._log.reward(core.name, core.issuer.id, decision._serial, now, value)
                     return
             except (AttributeError, TypeError, ValueError, ArithmeticError):
                 pass
@@ -204,9 +205,6 @@ class Agent:
         with core.lock:
             if reason := core.redeem(payload, value, now):
                 return reason
-        if self._log:
-            _, _, _, issuer, serial, _, _ = HEADER.unpack_from(payload[1])
-            self._log.reward(issuer, serial, now, value)
         if not core.token_room % TOKEN_REWARDS_PER_SYNC and session.link:
             session.link.hurry()
         return None

@@ -6,7 +6,7 @@ has been taken from the last three to be sent or saved.
 
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import numpy as np
@@ -35,8 +35,10 @@ class AgentCore:
         self.model, self.key_ring = ContextualModel(definition, records=records), KeyRing(self.name)
         self.deduplicator = RewardDeduplicator(definition.settings.reward_window)
         self.deduplicator.restore(records)
-        # Whether what it sees goes to a server; whether it goes there or to a folder; and whether it has a log.
-        self.has_server = self.shares = self.logs = False
+        # Whether what it sees goes to a server, and whether it goes there or to a folder.
+        self.has_server = self.shares = False
+        # With a log: called with the experiment, issuer, serial, time and value of each reward by token that is taken.
+        self.log_reward: Callable[[str, int, int, float, float], None] | None = None
         # The server's clock less this machine's.
         self.clock_offset = 0.0
         self.only_successes = False
@@ -65,7 +67,7 @@ class AgentCore:
     def renew_issuer(self) -> None:
         """From now on, the decisions that are open can be rewarded only by their tokens."""
         self.issuer = TokenIssuer(self.name, self.model.definition.uid, self.key_ring, self.lock)
-        self.issuer.numbered = self.logs
+        self.issuer.numbered = self.log_reward is not None
 
     def adopt(self, terms: Terms) -> None:
         """Follow these arms and settings. All that came before must have been collected."""
@@ -164,6 +166,8 @@ class AgentCore:
                 return self.refuse("dropped")
             self.token_room -= 1
             self.token_rewards[experiment].append(row)
+        if self.log_reward:
+            self.log_reward(experiment, issuer, serial, now, value)
         return None
 
     def hold(self, token: Any, value: float, now: float) -> str | None:
@@ -173,6 +177,19 @@ class AgentCore:
         self.unverified_room -= len(token)
         self.unverified.append(UnverifiedReward(token=token, rewarded=now, value=value))
         return None
+
+    def verify(self, reward: UnverifiedReward) -> tuple[str, bytes] | None:
+        """Judge a reward that was held, by the keys that have come since. Returns its experiment and row, if good."""
+        with self.lock:
+            if payload := self.key_ring.read(reward.token, reward.rewarded):
+                experiment, fields, conditions = payload
+                _, spent, _, issuer, serial, _, _ = HEADER.unpack_from(fields)
+                if not spent:
+                    if self.log_reward:
+                        self.log_reward(experiment, issuer, serial, reward.rewarded, reward.value)
+                    return experiment, fields + OUTCOME.pack(reward.rewarded, reward.value) + conditions
+            self.refuse("duplicate" if payload else "invalid")
+            return None
 
     def refuse(self, reason: str) -> str:
         self.refused[reason] += 1

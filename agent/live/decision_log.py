@@ -74,8 +74,10 @@ class DecisionLog:
             return self._drop(1, f"a record cannot be written as JSON: {error}")
         return self._add(_DECISION % (self._name, issuer, serial, to_json(time), *choice))
 
-    def reward(self, issuer: int, serial: int, time: float, value: float) -> None:
-        self._add(_REWARD % (self._name, issuer, serial, to_json(time), to_json(value)))
+    def reward(self, experiment: str, issuer: int, serial: int, time: float, value: float) -> None:
+        """A token may be another experiment's."""
+        name = self._name if experiment == self._experiment else to_json(experiment)
+        self._add(_REWARD % (name, issuer, serial, to_json(time), to_json(value)))
 
     def _add(self, line: bytes) -> None:
         """Lines are made by the caller, since the thread could not keep up with a busy one while they share the GIL."""

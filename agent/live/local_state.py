@@ -22,10 +22,9 @@ from typing import TypeVar
 
 from google.protobuf.message import Message
 
-from brigand.agent.live.sync.outbox import Outbox
+from brigand.agent.live.sync.outbox import Judge, Outbox
 from brigand.common.errors import InputError, UnavailableError
 from brigand.common.files import write_private
-from brigand.common.live.tokens import KeyRing
 from brigand.common.rpc.urls import ServerUrl, resolve
 from brigand.proto.live_pb2 import Answer, Update, View
 from brigand.proto.stored_live_pb2 import OutboxState
@@ -157,7 +156,7 @@ class LocalState:
         except OSError:
             return []
 
-    def updates(self, key_ring: KeyRing) -> tuple[list[Update], bool]:
+    def updates(self, judge: Judge) -> tuple[list[Update], bool]:
         """The next step in delivering saved outboxes, and whether none is left for this Agent to wait for.
 
         Then call `receive`, whatever happens.
@@ -166,7 +165,7 @@ class LocalState:
         waiting = False
         if folder:
             try:
-                self._begin(folder, key_ring)
+                self._begin(folder, judge)
             except BlockingIOError:  # Another process is at it, but may stop before it comes to this one's.
                 waiting = any(path.exists() for path in list(self._own))
             except OSError:
@@ -174,7 +173,7 @@ class LocalState:
         farewells, self._farewells = self._farewells, []
         return [update for _, _, update in self._sending] + farewells, not (waiting or self._sending)
 
-    def _begin(self, folder: Path, key_ring: KeyRing) -> None:
+    def _begin(self, folder: Path, judge: Judge) -> None:
         self._lock, room = FolderLock(folder, wait=False), BYTES_PER_CALL
         for path in self._outboxes(folder)[:OUTBOXES_PER_CALL]:
             try:
@@ -183,7 +182,7 @@ class LocalState:
                 log.warning("%s is damaged, so the rewards in it are lost", path)
                 path.unlink()
                 continue
-            outbox.verify(key_ring)
+            outbox.verify(judge)
             update = outbox.update()
             write_file(path, outbox.state)
             self._sending.append((path, outbox, update))

@@ -57,7 +57,7 @@ class Session(ABC):
             from brigand.agent.live import decision_log
 
             self.log = decision_log.DecisionLog(log_target, core.name)
-            core.logs = core.issuer.numbered = True
+            core.log_reward, core.issuer.numbered = self.log.reward, True
         self.link: SyncScheduler | None = None
         # With no server there is none, so that a seed repeats the choices.
         self.reviewer: BackgroundReviewer | None = None

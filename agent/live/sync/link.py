@@ -123,7 +123,7 @@ class SyncScheduler:
         if self.problem or not own.HasField("registration"):
             self._settled = False
             return [own]
-        saved, self._settled = self._state.updates(core.key_ring)
+        saved, self._settled = self._state.updates(core.verify)
         return [own, *saved]
 
     def receive(self, answers: list[Answer] | BrigandError) -> None:

@@ -11,15 +11,17 @@ Invariants:
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from brigand.common.errors import BrigandError, InputError, NotFoundError, StaleError
-from brigand.common.live.tokens import HEADER, OUTCOME, KeyRing
 from brigand.common.rpc.status import error_for
 from brigand.proto.live_pb2 import Answer, Update
-from brigand.proto.stored_live_pb2 import OutboxState
+from brigand.proto.stored_live_pb2 import OutboxState, UnverifiedReward
 
 TOKEN_REWARDS_PER_GROUP, TOKEN_BYTES_PER_UPDATE = 1_000, 2**20
+
+# As AgentCore.verify.
+Judge = Callable[[UnverifiedReward], tuple[str, bytes] | None]
 
 
 class Outbox:
@@ -49,17 +51,11 @@ class Outbox:
             for start in range(0, len(rows), TOKEN_REWARDS_PER_GROUP):
                 self.state.token_rewards.add(experiment=experiment, rows=rows[start : start + TOKEN_REWARDS_PER_GROUP])
 
-    def verify(self, key_ring: KeyRing) -> None:
-        """Judge the unverified rewards, by keys that have come from the server since those were reported."""
+    def verify(self, judge: Judge) -> None:
+        """Call once the server's keys have come, since the unverified rewards were reported."""
         rows = defaultdict(list)
-        for reward in self.state.unverified:
-            match key_ring.read(reward.token, reward.rewarded):
-                case None:
-                    self._refused["invalid"] += 1
-                case _, fields, _ if HEADER.unpack_from(fields)[1]:
-                    self._refused["duplicate"] += 1
-                case experiment, fields, conditions:
-                    rows[experiment].append(fields + OUTCOME.pack(reward.rewarded, reward.value) + conditions)
+        for experiment, row in filter(None, map(judge, self.state.unverified)):
+            rows[experiment].append(row)
         del self.state.unverified[:]
         self.add_token_rewards(rows)
 

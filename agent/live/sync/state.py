@@ -85,7 +85,7 @@ class SyncStateMachine:
             self._follow(answer.view, now)
             self.answered = self.begun
         if answer.HasField("view") or error:  # After an error no better keys will come.
-            self.outbox.verify(self._core.key_ring)
+            self.outbox.verify(self._core.verify)
         if not self.outbox.state.deltas:
             self._in_outbox = Tally.EMPTY
         if not answer.status:
