@@ -9,6 +9,7 @@ from typing import Any
 
 from brigand.agent.live.agent import Agent, AgentStatus
 from brigand.agent.live.decision import Decision
+from brigand.agent.live.local_state import experiments_with_outboxes
 from brigand.agent.live.sync.closing import CLOSING_S
 from brigand.common.errors import (
     BrigandError,
@@ -50,6 +51,11 @@ class AgentPool:
             if refusal := await asyncio.shield(self._attempts[name]):
                 raise type(refusal)(str(refusal))
         return self._agents[name]
+
+    def deliver_saved(self) -> None:
+        """Start an Agent for each experiment that has saved rewards, since nobody may ask for it again."""
+        for name in experiments_with_outboxes(self._state, self._server)[:MAX_EXPERIMENTS]:
+            self._attempts[name] = asyncio.create_task(self._connect(name))
 
     async def _connect(self, name: str) -> BrigandError | None:
         try:

@@ -21,6 +21,8 @@ from brigand.gateway.agents import AgentPool
 from brigand.gateway.app import Gateway
 
 MAX_HEADER_BYTES = 64 * 2**10
+# How long a request may take to arrive, from its first byte to its last.
+REQUEST_S = 30.0
 REVIEW_S = 1.0
 # How long requests that are under way may take once the gateway has been told to end.
 DRAIN_S = 3
@@ -28,13 +30,33 @@ DRAIN_S = 3
 KEEP_ALIVE_S = 620
 
 
-class BoundedHeaders(HttpToolsProtocol):
-    """httptools is several times as fast as h11, but holds headers of any length, before the secret is seen."""
+class BoundedRequests(HttpToolsProtocol):
+    """httptools is several times as fast as h11, but waits for ever and holds headers of any length."""
 
     # Since the request began or the last one ended; None while a body is being read.
     _header_bytes: int | None = 0
 
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._await_request()
+        self._watch()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._watcher.cancel()
+        super().connection_lost(exc)
+
+    def _await_request(self) -> None:
+        self._header_bytes, self._cut_off_at = 0, self.loop.time() + KEEP_ALIVE_S + REQUEST_S
+
+    def _watch(self) -> None:
+        """One timer for the connection, which costs less than one for each request."""
+        if (left := self._cut_off_at - self.loop.time()) <= 0:
+            self.transport.abort()
+        else:
+            self._watcher = self.loop.call_later(min(left, REQUEST_S), self._watch)
+
     def data_received(self, data: bytes) -> None:
+        self._cut_off_at = min(self._cut_off_at, self.loop.time() + REQUEST_S)
         if self._header_bytes is not None:
             self._header_bytes += len(data)
         super().data_received(data)
@@ -46,14 +68,14 @@ class BoundedHeaders(HttpToolsProtocol):
         super().on_headers_complete()
 
     def on_message_complete(self) -> None:
-        self._header_bytes = 0
+        self._await_request()
         super().on_message_complete()
 
 
 def http_server(app: ASGIApp, **tls: Any) -> uvicorn.Server:
     config = uvicorn.Config(
         app,
-        http=BoundedHeaders,
+        http=BoundedRequests,
         lifespan="off",
         ws="none",
         log_config=None,
@@ -131,6 +153,7 @@ async def _run(
                 gateway.secret = agent_secret(resolve(server).secret) or gateway.secret
             await pool.review()
 
+    pool.deliver_saved()
     reviewing = asyncio.create_task(keep_current())
     try:
         await http.serve([listener])

@@ -8,6 +8,7 @@ import ssl
 import subprocess
 import sys
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 from urllib.parse import quote, urlsplit
 
@@ -23,15 +24,17 @@ from openfeature.exception import ErrorCode
 from prometheus_client.parser import text_string_to_metric_families
 
 import brigand
+from brigand.agent.live.local_state import read_file
 from brigand.common.rpc.urls import resolve
+from brigand.proto.stored_live_pb2 import OutboxState
 
 ARMS = ["a", "b", "c"]
 CHOOSE, REWARD, FLAG = "/v1/experiments/routes/choose", "/v1/reward", "/ofrep/v1/evaluate/flags/routes"
 
 
 class GatewayProcess:
-    def __init__(self, spawn, server, *arguments, listen="127.0.0.1:0", tls=None):
-        self.process = spawn("gateway", "--server", server, "--listen", listen, *arguments)
+    def __init__(self, spawn, server, *arguments, listen="127.0.0.1:0", tls=None, **options):
+        self.process = spawn("gateway", "--server", server, "--listen", listen, *arguments, **options)
         line = self.process.stdout.readline()
         assert line.startswith("Serving at"), self.process.stderr.read()
         self.port, self.secret = urlsplit(line.split()[2].rstrip(".")).port, resolve(server).secret
@@ -112,6 +115,45 @@ def test_totals_are_exact_across_two_gateways_and_python_with_the_server_killed_
     earned = {record["id"]: record["reward"] for record in records if record["type"] == "reward"}
     assert Counter(arms.values()) == pulls
     assert Counter(arms[key] for key, reward in earned.items() if reward) == rewards
+
+
+def test_what_a_killed_gateway_saved_is_sent_by_the_next_without_being_asked(spawn, server):
+    server.admin.create("routes", algorithm="pooled", arms=["a"])
+    first = GatewayProcess(spawn, server.agent_file, "--state", "state")
+    token = first.post(CHOOSE)["token"]
+    server.kill()
+    first.post(REWARD, token=token, reward=1)
+    eventually(lambda: any(read_file(path, OutboxState).token_rewards for path in Path("state").glob("*/outbox-*")))
+    first.process.kill()
+    server.start()
+    second = GatewayProcess(spawn, server.agent_file, "--state", "state")
+    eventually(lambda: totals(server) == ({"a": 1}, {"a": 1}))
+    second.stop()
+
+
+def test_a_request_that_never_ends_is_cut_off_and_an_idle_connection_is_not(spawn, server):
+    hasty = "import brigand.gateway.serving as s, runpy; s.REQUEST_S = 0.3; runpy.run_module('brigand', {}, '__main__')"
+    gateway = GatewayProcess(spawn, server.agent_file, command=[sys.executable, "-c", hasty])
+    idle = http.client.HTTPConnection("127.0.0.1", gateway.port)
+
+    def healthy():
+        idle.request("GET", "/healthz")
+        return b"serving" in idle.getresponse().read()
+
+    def cut_off(slow):
+        with suppress(ConnectionError):
+            return not slow.send(b" ")
+        return True
+
+    assert healthy()
+    head = f"POST {REWARD} HTTP/1.1\r\nContent-Length: 99999\r\nX-API-Key: {gateway.secret}\r\n"
+    for beginning in (head + "X-Slow: a", head + "\r\n{"):
+        with socket.create_connection(("127.0.0.1", gateway.port)) as slow:
+            slow.sendall(beginning.encode())
+            eventually(lambda slow=slow: cut_off(slow))
+    assert healthy()
+    idle.close()
+    gateway.stop()
 
 
 def test_choosing_and_every_refusal(gateway, server):

@@ -92,7 +92,7 @@ class LocalState:
         with suppress(UnavailableError):
             url = resolve(server)
             identities.insert(0, url.fingerprint or url.address)
-        self._folders = [folder_for(self._root, experiment, identity) for identity in identities]
+        self.folders = [folder_for(self._root, experiment, identity) for identity in identities]
         self.restart()
 
     def restart(self) -> None:
@@ -126,7 +126,7 @@ class LocalState:
 
     @property
     def folder(self) -> Path:
-        return self._folders[0]
+        return self.folders[0]
 
     def save_outbox(self, state: OutboxState, room: float = 1.0) -> None:
         """Unless that would fill more than the share `room` of the folder."""
@@ -161,7 +161,7 @@ class LocalState:
 
         Then call `receive`, whatever happens.
         """
-        folder = next((folder for folder in self._folders if self._outboxes(folder)), None)
+        folder = next((folder for folder in self.folders if self._outboxes(folder)), None)
         waiting = False
         if folder:
             try:
@@ -208,6 +208,16 @@ class LocalState:
             lock.close()
         refused, self._refused = self._refused, Counter()
         return refused
+
+
+def experiments_with_outboxes(root: Path | None, server: ServerUrl) -> list[str]:
+    """Those of this server. A folder's name is a hash, so the experiment's is read from an outbox."""
+    names: dict[Path, str] = {}
+    with suppress(OSError):
+        for path in (root or _default_root()).absolute().glob("*/outbox-*"):
+            with suppress(OSError, InputError):
+                names[path.parent] = names.get(path.parent) or read_file(path, OutboxState).register.seed.name
+    return [name for folder, name in names.items() if folder in LocalState(root, name, server).folders]
 
 
 def _size(path: Path) -> int:
