@@ -275,6 +275,7 @@ class View(google.protobuf.message.Message):
     PATCH_FIELD_NUMBER: builtins.int
     LACKS_UPDATE_FIELD_NUMBER: builtins.int
     ONLY_SUCCESSES_FIELD_NUMBER: builtins.int
+    ALONE_FIELD_NUMBER: builtins.int
     now: builtins.float
     model: builtins.bytes
     """As LiveModel.view gives it."""
@@ -282,6 +283,8 @@ class View(google.protobuf.message.Message):
     """The model was taken before this update was counted."""
     only_successes: builtins.bool
     """The fleet seems to report only successes, though there is no reward window."""
+    alone: builtins.bool
+    """No other agent is registered."""
     @property
     def revisions(self) -> global___Revisions: ...
     @property
@@ -302,9 +305,10 @@ class View(google.protobuf.message.Message):
         patch: global___Patch | None = ...,
         lacks_update: builtins.bool = ...,
         only_successes: builtins.bool = ...,
+        alone: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["model", b"model", "news", b"news", "patch", b"patch", "revisions", b"revisions", "terms", b"terms"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["lacks_update", b"lacks_update", "model", b"model", "news", b"news", "now", b"now", "only_successes", b"only_successes", "patch", b"patch", "revisions", b"revisions", "terms", b"terms"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["alone", b"alone", "lacks_update", b"lacks_update", "model", b"model", "news", b"news", "now", b"now", "only_successes", b"only_successes", "patch", b"patch", "revisions", b"revisions", "terms", b"terms"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["news", b"news"]) -> typing.Literal["model", "patch"] | None: ...
 
 global___View = View

@@ -199,6 +199,15 @@ def test_more_token_rewards_than_fit_in_a_call_or_in_memory(server, monkeypatch)
     assert (script.stored(), server.admin.status("x").refused) == (5_000, {"dropped": 2})
 
 
+def test_an_agent_is_told_whether_it_is_alone(server):
+    script = Script(server)
+    assert script.sync.view.alone
+    with Agent("x", server=server.url) as other:
+        other.flush()
+        script.exchange()
+        assert not script.sync.view.alone
+
+
 def test_a_view_carries_only_what_has_changed_and_arrives_whole(server):
     script = Script(server, [f"arm-{number}" for number in range(5_000)])
     for _ in range(3):

@@ -206,7 +206,7 @@ class ServerSession(Session):
             return False
         self.link.attach()
         if HAS_GIL:  # Without it, `choose` holds the lock that a review needs.
-            self.reviewer = BackgroundReviewer(self.core, self.link.hurry)
+            self.reviewer = BackgroundReviewer(self.core, self.link.has_learned)
         return True
 
     def _flush_once(self) -> None:
@@ -242,7 +242,7 @@ class ServerSession(Session):
 
     def has_learned(self) -> None:
         if self.link:
-            self.link.hurry()
+            self.link.has_learned()
 
     def flush(self, timeout: float | None) -> None:
         with self._attached() as link:

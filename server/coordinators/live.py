@@ -229,7 +229,7 @@ class LiveCoordinator(Coordinator):
             revisions, self._viewed_at = Revisions(terms=self._terms_revision, model=views.revision), now
             self._view = cached = View(revisions=revisions, only_successes=model.only_successes())
         view.CopyFrom(cached)
-        view.now, view.lacks_update = now, model.news > 0
+        view.now, view.lacks_update, view.alone = now, model.news > 0, len(self.agents) == 1
         if known.terms != self._terms_revision:
             view.terms.CopyFrom(self.terms)
             view.model = views.view

@@ -17,8 +17,9 @@ from brigand.proto.live_pb2 import Answer, RegisterRequest, Update, View
 log = logging.getLogger(__name__)
 
 LONGEST_PAUSE_S, SHORTEST_PAUSE_S, SHORTEST_RETRY_S = 1.0, 0.02, 0.2
-# While the fleet's evidence is young, sync each time that it has grown by this share.
-SYNC_GROWTH = 0.1
+# While the fleet's evidence is young, sync each time that it has grown by this share. An Agent with nobody to
+# teach or learn from waits for the second, and so still soon hears if another has come.
+SYNC_GROWTH, LONE_SYNC_GROWTH = 0.1, 2.0
 # The view is saved at once if the terms have changed, and otherwise this often.
 SAVE_VIEW_S = 30.0
 # In an outage the outbox is saved after this long, or this share of the outage so far, so that its files stay few. They
@@ -63,6 +64,11 @@ class SyncScheduler:
             with self.thread.progress:
                 self.due_at = self._earliest
                 self.thread.progress.notify_all()
+
+    def has_learned(self) -> None:
+        """Call, with the core's lock, when its policies have changed. Other Agents' should then change too."""
+        if not self.sync.view.alone or self._core.model.pulls >= (1 + LONE_SYNC_GROWTH) * self._growth[1]:
+            self.hurry()
 
     def ask(self) -> int:
         """Sync now. All that was reported so far is stored once `flushed` has reached the number returned."""
@@ -168,7 +174,7 @@ class SyncScheduler:
         (then, seen_then), self._growth = self._growth, (now, seen)
         if self.sync.flushed < self.sync.begun or not self._settled:
             return 0 if self.sync.flushed < self.sync.begun else SHORTEST_PAUSE_S
-        if seen <= seen_then or now <= then:
+        if seen <= seen_then or now <= then or self.sync.view.alone:
             return LONGEST_PAUSE_S
         rate = (seen - seen_then) / (now - then)
         return min(max(SYNC_GROWTH * seen / rate, SHORTEST_PAUSE_S), LONGEST_PAUSE_S)

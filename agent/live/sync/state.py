@@ -106,7 +106,7 @@ class SyncStateMachine:
         if abs(view.now - now - core.clock_offset) > CLOCK_TOLERANCE_S:
             core.clock_offset, core.sampler.expires = view.now - now, 0
         now += core.clock_offset
-        core.only_successes, whole.now = view.only_successes, view.now
+        core.only_successes, whole.now, whole.alone = view.only_successes, view.now, view.alone
         if not view.WhichOneof("news"):
             return
         core.collect(now)
