@@ -182,6 +182,9 @@ class LiveModel(ArmSlots):
                 shares = floors + max(1 - floors.sum(), 0) * shares
         return Policy(slots, shares, describe_offer(self.keys[slots], shares) if restricted else b"")
 
+    def eligible_slots(self, among: Iterable[str] | None = None) -> Array:
+        return np.asarray(self._slots[self._active if among is None else self._eligible(among, self.definition.name)])
+
     def floors(self, slots: Array) -> Array:
         """The least share of each of these arms, if only they may be chosen."""
         floors = np.full(len(slots), min(self.definition.settings.min_share, 1 / len(slots)))
@@ -248,6 +251,22 @@ class LiveModel(ArmSlots):
     def silence(self) -> float:
         """What a decision that gets no reward counts as, under a reward window."""
         return silent_reward(self.reward_model, self._window, self._history.low, self._history.high)
+
+    @property
+    def extremes(self) -> tuple[float, float]:
+        """The least and the greatest outcome so far, silence included; zeros if there has been none."""
+        outcomes = [self._history.low, self._history.high] if self._history.low <= self._history.high else []
+        outcomes += [self.silence] if self._window else []
+        return min(outcomes, default=0.0), max(outcomes, default=0.0)
+
+    def rewards_to_come(self) -> Array:
+        """By slot: the rewards that may still come under a reward window, over those that have."""
+        delays = self._tracker.delays
+        if not delays or len(delays.masses) != len(self.names):
+            return np.zeros(len(self.names))
+        decisions, rewards = self._history.tally.by_arm(len(self.names))
+        expected = decisions * (delays.masses.sum(axis=1) + delays.to_come)
+        return np.asarray(np.maximum(expected - rewards.pulls, 0) / (rewards.pulls + 1))
 
     @property
     def _sums(self) -> Array:
