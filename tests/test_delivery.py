@@ -54,7 +54,12 @@ def test_token_rewards_wait_in_bounded_memory_and_a_sync_makes_room(server, monk
     for _ in range(2):
         assert [script.agent.redeem(script.agent.choose().token, 1) for _ in range(3)] == [None, None, "dropped"]
         script.flush()
-    assert script.stored() == 4
+    script.core.token_room, last = 0, script.agent.choose().token
+    assert script.agent.redeem(last, 1) == "dropped"
+    script.core.token_room = 1  # As when a sync has made room, and brought no view.
+    assert script.agent.redeem(last, 1) is None
+    script.flush()
+    assert script.stored() == 5
 
 
 def test_nothing_unsent_for_a_deleted_experiment_reaches_its_successor(server):

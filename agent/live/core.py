@@ -149,21 +149,21 @@ class AgentCore:
         """Reward a decision that other processes may know of too. Returns the reason, if it is refused."""
         experiment, fields, conditions = payload
         _, spent, uid, issuer, serial, arm, decided = HEADER.unpack_from(fields)
-        row = fields + OUTCOME.pack(now, value) + conditions
         if spent:
             return self.refuse("duplicate")
+        if self.token_room <= 0:  # Before its decision is marked as rewarded, so that it can be sent again.
+            return self.refuse("dropped")
+        row = fields + OUTCOME.pack(now, value) + conditions
         if experiment == self.name:
             if reason := self.deduplicator.refusal(issuer, serial, decided, now, now):
                 return self.refuse(reason)
-            if arm in self.model.slot_of_key and uid in (0, self.issuer.uid):
+            if (uid == self.issuer.uid or not uid) and arm in self.model.slot_of_key:
                 self._unlearned.append(row)
                 if len(self._unlearned) >= MAX_UNCOLLECTED:
                     self.collect(now)
         elif not self.has_server:
             return self.refuse("invalid")
         if self.has_server:
-            if self.token_room <= 0:
-                return self.refuse("dropped")
             self.token_room -= 1
             self.token_rewards[experiment].append(row)
         if self.log_reward:
