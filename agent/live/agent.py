@@ -30,8 +30,8 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 FIRST_CONTACT_S = 1.0
-# Rewards by token are sent early each time that so many more are waiting.
-TOKEN_REWARDS_PER_SYNC = 10_000
+# Rewards by token are sent early each time that so many more are waiting, which is as many as fit in a call.
+TOKEN_REWARDS_PER_SYNC = 15_000
 _ANY_NUMBER = Gaussian(minimize=False)
 
 HotPath = TypeVar("HotPath", bound=Callable[..., Any])

@@ -15,6 +15,8 @@ from brigand.common.stats.evidence import Array
 # How a decision was drawn: these fields, then its policy's conditions. It is all that a reward needs besides times.
 DRAW = np.dtype([("slot", "<i8"), ("arm", "<u8"), ("probability", "<f8")])
 DRAW_FIELDS = struct.Struct("<qQd")
+# Tuples are the quickest to take, but thousands of new ones set off the garbage collector, which stops every thread.
+MOST_TUPLES = 256
 
 # The arm, its probability and its draw.
 PresampledDecision = tuple[Any, float, bytes]
@@ -59,20 +61,22 @@ class DecisionBatch:
             draws[:] = [draw + policy.conditions for draw in draws]
         self._order = order = np.arange(len(drawn)).repeat(counts[drawn])
         rng.shuffle(order)
-        # Columns, because thousands of new tuples would set off the garbage collector, which stops every thread.
-        self._arms = arms[slots[order]].flat
-        self.decisions: Iterator[PresampledDecision] = zip(  # noqa: B905  `close` ends one column early.
-            self._arms, probabilities.astype(object)[order].flat, draws[order].flat
-        )
+        columns = arms[slots], probabilities.astype(object), draws
+        self.decisions: Iterator[PresampledDecision]
+        if len(drawn) <= MOST_TUPLES:
+            self.decisions = self._cursor = np.fromiter(zip(*columns, strict=True), object)[order].flat
+        else:
+            self._cursor, *others = (column[order].flat for column in columns)
+            self.decisions = zip(self._cursor, *others)  # noqa: B905  `close` ends the first early.
         self._counted = 0
 
     @property
     def taken(self) -> int:
-        return min(self._arms.index, len(self._order))
+        return min(self._cursor.index, len(self._order))
 
     @property
     def spent(self) -> bool:
-        return bool(self._arms.index == self.size)
+        return bool(self._cursor.index == self.size)
 
     def newly_taken(self, decided: float, conditions: dict[bytes, int]) -> Decisions | None:
         """Those taken since this was last asked."""
@@ -87,7 +91,7 @@ class DecisionBatch:
 
     def close(self) -> None:
         """Withdraw the rest in one atomic step, so that no thread takes a decision that goes uncounted."""
-        self._order = self._order[: self.size - len(list(self._arms))]
+        self._order = self._order[: self.size - len(list(self._cursor))]
 
 
 class DecisionPool:

@@ -16,18 +16,10 @@ class TokenIssuer:
     """Names one process's decisions for one experiment, from one fork to the next."""
 
     def __init__(self, experiment: str, uid: int, key_ring: KeyRing, lock: threading.RLock) -> None:
-        self._experiment, self.uid, self._key_ring, self.lock = experiment.encode(), uid, key_ring, lock
+        self.experiment, self.uid, self.key_ring, self.lock = experiment.encode(), uid, key_ring, lock
         self.id, self.serials = secrets.randbits(64), itertools.count()
         # Whether its decisions get serials as they are made, for a log; and whether they may be in several processes.
         self.numbered = self.forked = False
-
-    def token(self, decision: "Decision", spent: bool) -> str:
-        issuer, serial, draw = self.id, decision._serial if self.numbered else next(self.serials), decision._draw
-        if self.forked and not self.numbered:
-            # A parent and its child would count on separately, but they agree on where the decision is in memory.
-            issuer, serial = hash((issuer, id(decision), decision._decided)) % 2**64, 0
-        header = _pack_header(FORMAT, spent, self.uid, issuer, serial, draw[8:16], decision._decided)
-        return self._key_ring.keys[0].write(self._experiment, header, draw[16:])
 
 
 class Decision:
@@ -58,16 +50,26 @@ class Decision:
     @property
     def token(self) -> str:
         """URL-safe text by which any Agent of the same server can reward this decision."""
-        if issuer := self._issuer:
-            with issuer.lock:
-                try:
-                    del self._unrewarded
-                except AttributeError:
-                    if not hasattr(self, "_token"):
-                        self._token = issuer.token(self, spent=True)
-                else:
-                    self._token = issuer.token(self, False)
-        return self._token
+        if (issuer := self._issuer) is None:
+            return self._token
+        with issuer.lock:
+            try:
+                del self._unrewarded
+                spent = False
+            except AttributeError:
+                if hasattr(self, "_token"):
+                    return self._token
+                spent = True
+            if issuer.numbered:
+                name, serial = issuer.id, self._serial
+            elif issuer.forked:
+                # A parent and its child would count on separately, but they agree on where the decision is in memory.
+                name, serial = hash((issuer.id, id(self), self._decided)) % 2**64, 0
+            else:
+                name, serial = issuer.id, next(issuer.serials)
+            header = _pack_header(FORMAT, spent, issuer.uid, name, serial, self._draw[8:16], self._decided)
+            token = self._token = issuer.key_ring.keys[0].write(issuer.experiment, header, self._draw[16:])
+        return token
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy, in this process or another, is the same decision: only one reward for them counts."""

@@ -6,13 +6,13 @@
 Format 1 ends at the experiment's name. An arm's key is the 8-byte BLAKE2b hash of its name: see ArmSlots.
 """
 
-import hmac
 import math
 import re
 import struct
 from binascii import a2b_base64, b2a_base64
 from collections.abc import Iterable, Mapping, Sequence
 from hashlib import blake2s, shake_256
+from hmac import compare_digest
 
 import numpy as np
 
@@ -67,9 +67,9 @@ class TokenKey:
     def read(self, token: str) -> TokenPayload | None:
         """None unless this key signed the token, which is ASCII."""
         text = token[:-_SIGNATURE_CHARS].encode()
-        signature = (self._format_1 if token[1:2] == _FORMAT_1_MARK else self._format_2).copy()
+        signature = (self._format_1 if token[1] == _FORMAT_1_MARK else self._format_2).copy()
         signature.update(text)
-        if not hmac.compare_digest(signature.hexdigest(), token[-_SIGNATURE_CHARS:]):
+        if not compare_digest(signature.hexdigest(), token[-_SIGNATURE_CHARS:]):
             return None
         header, experiment, tail = _unpacked(text)
         if len(tail) <= _PLAIN_TAIL:
@@ -94,7 +94,7 @@ class KeyRing:
         self.keys, self._lifetime = [TokenKey(key) for key in keys if key.secret], lifetime
 
     def read(self, token: object, now: float) -> TokenPayload | None:
-        if isinstance(token, str) and len(token) <= MAX_TOKEN_CHARS and token.isascii():
+        if isinstance(token, str) and _SIGNATURE_CHARS < len(token) <= MAX_TOKEN_CHARS and token.isascii():
             for key in self.keys:
                 if payload := key.read(token):
                     if now <= key.retired_at:

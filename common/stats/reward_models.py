@@ -48,7 +48,7 @@ class RewardModel(ABC):
     def checked(self, reward: Any, fix: str = "; give another reward_range, or gaussian rewards") -> float:
         """One reward as a float, or InputError if it is not a number within the range."""
         try:
-            value = math.nan if isinstance(reward, str | bytes) else float(reward)
+            value = math.nan if isinstance(reward, (str, bytes)) else float(reward)
         except (TypeError, ValueError, ArithmeticError):
             value = math.nan
         if self.low <= value <= self.high:
