@@ -1,5 +1,6 @@
 """The commands for a fleet across machines: the server, its agents, and creating, watching and steering experiments."""
 
+import gc
 import logging
 import signal
 import threading
@@ -63,6 +64,8 @@ def serve_until_signalled(server: "brigand.Server") -> None:
     from brigand.cli.progress import pages_line
 
     logging.getLogger("brigand").setLevel(logging.INFO)
+    # Calls in flight are not garbage. With 10,000 of them, the default of 700 costs a tenth of the CPU.
+    gc.set_threshold(100_000)
     signalled = threading.Event()
     for ending in (signal.SIGTERM, signal.SIGINT):
         signal.signal(ending, lambda *_: signalled.set())
