@@ -22,6 +22,9 @@ _BOTH_ENDS = [
     ("grpc.http2.ping_timeout_ms", 5_000),
     ("grpc.keepalive_permit_without_calls", 1),
     ("grpc.http2.max_pings_without_data", 0),
+    # A fixed window. Probing for the best one costs a ping for about every second sync, and a tenth of a server's CPU.
+    ("grpc.http2.bdp_probe", 0),
+    ("grpc.http2.lookahead_bytes", 2**20),
 ]
 SERVER_OPTIONS = [
     *_BOTH_ENDS,
