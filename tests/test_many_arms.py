@@ -32,7 +32,8 @@ def test_decisions_go_on_and_all_count_while_a_review_is_stuck(server, monkeypat
     chosen = Counter()
     with Agent("x", ARMS, server.url) as agent:
         agent.flush()
-        with agent._core.lock:  # So that no view comes between these two.
+        with agent._core.lock:  # So that no view comes before the list is in use.
+            decide()
             decide()
             monkeypatch.setattr(LiveModel, "refresh", slow_refresh)
         try:

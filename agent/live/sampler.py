@@ -83,7 +83,7 @@ class Sampler(DecisionPool):
             self._retire(key)
         if (policy := self.policies.get(key)) is None:
             policy = self._policy(among, context)
-            if context is None or self._has_met(key):
+            if key is None or self._has_met(key):
                 if len(self.policies) >= MAX_POLICIES:
                     self.policies = {key: self.policies[key] for key in self.batches}
                 self.policies[key] = policy
@@ -108,7 +108,7 @@ class Sampler(DecisionPool):
         return PolicySampler(policy, self._arms.by_slot, self._model.keys)
 
     def _has_met(self, key: Hashable) -> bool:
-        """Whether it was asked for lately. Most contexts with numbers never come again, and are not worth keeping."""
+        """Whether it was asked for lately. Many lists and contexts never come again, and are not worth keeping."""
         if (hashed := hash(key)) in self._met:
             return True
         if len(self._met) >= 2 * MAX_POLICIES:

@@ -102,7 +102,10 @@ class ArmSlots:
         return list(self._arm_of_name)
 
     def _eligible(self, among: Iterable[str], experiment: str) -> Array:
-        arms = {*map(self._arm_of_name.get, among)} - {None}
+        arms = set(map(self._arm_of_name.get, among))
+        arms.discard(None)
         if not arms:
             raise InputError(f"among must list at least one arm of {experiment} that is not retired")
-        return np.sort(np.fromiter(arms, np.int64, len(arms)))
+        numbers = np.fromiter(arms, np.int64, len(arms))
+        numbers.sort()
+        return numbers

@@ -46,6 +46,13 @@ def stretch_of(
     return np.asarray((times // width + 0.5) * width)
 
 
+def factorized(values: Array) -> tuple[Array, Array]:
+    """The distinct values in order, and each value's place among them."""
+    distinct = np.sort(values)
+    distinct = distinct[np.concatenate([[True], distinct[1:] != distinct[:-1]])]
+    return distinct, distinct.searchsorted(values)
+
+
 def root_sum_of_squares(groups: Array, values: Array, size: int) -> Array:
     largest = float(max(values.max(initial=1e-300), -values.min(initial=0)))
     return np.asarray(largest * np.sqrt(np.bincount(groups, np.square(values * (1 / largest)), size)))
@@ -114,9 +121,14 @@ class Tally:
             return self
         cells, keys = self.cells, self.table[:3].copy()
         keys[0] = times
-        order = np.lexsort(keys[::-1])
-        keys = keys[:, order]
-        starts = np.concatenate([[True], (keys[:, 1:] != keys[:, :-1]).any(axis=0)])
+        # One number for each time, arm and rival is several times as quick to sort as the three.
+        _, arms, rivals = (keys.max(axis=1) + 1).tolist()
+        rivals -= float(cells.rival.min())
+        codes = (factorized(keys[0])[1] * int(arms) + cells.arm.astype(np.int64)) * int(rivals)
+        codes += cells.rival.astype(np.int64)
+        order = codes.argsort()
+        codes, starts = codes[order], np.ones(len(order), bool)
+        starts[1:] = codes[1:] != codes[:-1]
         groups = np.empty_like(order)
         groups[order] = starts.cumsum() - 1
         mass = cells.decisions + cells.pulls
@@ -124,7 +136,8 @@ class Tally:
         # Chan, Golub and LeVeque's pooling: M2 = Σ (M2 of a part + its n · (its mean - the whole's mean)²).
         apart = cells.total / np.maximum(cells.pulls, 1e-300) - (total / np.maximum(pulls, 1e-300))[groups]
         scatter = root_sum_of_squares(groups, np.hypot(cells.scatter, np.sqrt(cells.pulls) * apart), len(pulls))
-        table = [*keys[:, starts], decisions, pulls, total, scatter, weight / np.maximum(decisions + pulls, 1e-300)]
+        weight = weight / np.maximum(decisions + pulls, 1e-300)
+        table = [*keys.take(order[starts], axis=1), decisions, pulls, total, scatter, weight]
         return Tally(np.array(table), self.low, self.high, 2 * len(pulls) + Tally.limit)
 
     def by_arm(self, arms: int) -> tuple[Array, Evidence]:

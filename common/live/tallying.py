@@ -2,6 +2,7 @@
 
 import struct
 from collections.abc import Sequence
+from itertools import repeat
 
 import numpy as np
 
@@ -9,7 +10,16 @@ from brigand.common.errors import InputError
 from brigand.common.limits import MAX_HORIZON
 from brigand.common.live.inference.delays import MOST_BINS, delay_edges
 from brigand.common.live.observations import Observations
-from brigand.common.live.tally import FIRST_DELAY, RESTRICTED, TICK_S, UNRESTRICTED, Cells, Tally, root_sum_of_squares
+from brigand.common.live.tally import (
+    FIRST_DELAY,
+    RESTRICTED,
+    TICK_S,
+    UNRESTRICTED,
+    Cells,
+    Tally,
+    factorized,
+    root_sum_of_squares,
+)
 from brigand.common.stats.evidence import Array
 from brigand.common.stats.reward_models import RewardModel
 
@@ -41,7 +51,7 @@ def tally_of(observations: Observations, slot_of_half_key: dict[int, int], windo
     if kinds > 1:
         codes = codes * kinds + np.concatenate([made.conditions, rewards.conditions])
     # Counting is much quicker than sorting, where the codes are few.
-    codes, groups = (np.arange(top), codes) if (top := codes.max() + 1) < 4 * len(codes) + 64 else _factorized(codes)
+    codes, groups = (np.arange(top), codes) if (top := codes.max() + 1) < 4 * len(codes) + 64 else factorized(codes)
 
     size, rewarded = len(codes), groups[len(made.slots) :]
     table = np.ones((len(Cells._fields), size))
@@ -65,18 +75,13 @@ def tally_of(observations: Observations, slot_of_half_key: dict[int, int], windo
     return tally
 
 
-def _factorized(codes: Array) -> tuple[Array, Array]:
-    distinct = np.unique(codes)
-    return distinct, distinct.searchsorted(codes)
-
-
 def _with_pairs(tally: Tally, kinds: Array, offers: Sequence[bytes], slot_of_half_key: dict[int, int]) -> Tally:
     """Count each restricted cell again for each of its rivals, weighted by that rival's chance."""
     sizes, spare = np.divmod([len(offer) for offer in offers], OFFER.itemsize)
     if spare.any() or sizes.max() > MOST_OFFERS:
         raise InputError("a decision's conditions are malformed")
     entries = np.frombuffer(b"".join(offers), OFFER)
-    slots = np.array([slot_of_half_key.get(key, -1) for key in entries["key"].tolist()])
+    slots = np.fromiter(map(slot_of_half_key.get, entries["key"].tolist(), repeat(-1)), np.int64, len(entries))
     cell = np.arange(len(tally)).repeat(sizes[kinds])
     entry = np.arange(len(cell)) + (sizes.cumsum()[kinds] - sizes[kinds].cumsum())[cell]
     rivals, chances = slots[entry], entries["chance"][entry].astype(float)
@@ -85,7 +90,7 @@ def _with_pairs(tally: Tally, kinds: Array, offers: Sequence[bytes], slot_of_hal
     itself = rivals == tally.cells.arm[cell]
     tally.cells.rival[cell[itself]] = RESTRICTED
     kept = ~itself & (rivals >= 0) & (chances > 0) & (chances <= 1) & (tally.cells.rival[cell] == RESTRICTED)
-    pairs, chances = tally.table[:, cell[kept]], chances[kept]
+    pairs, chances = tally.table.take(cell[kept], axis=1), chances[kept]
     pairs[2], pairs[7] = rivals[kept], chances
     pairs[3:6] *= chances
     pairs[6] *= np.sqrt(chances)
