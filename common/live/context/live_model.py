@@ -183,8 +183,8 @@ class ContextualModel(LiveModel):
             # The plain model is misled by who was sent where, so this is a visitor of whom nothing is known.
             slots, probabilities, conditions = self.policy(among, {})
             return Policy(np.array(slots), np.array(probabilities), conditions)
-        policy = super().policy(among)
-        return policy._replace(conditions=framed(policy.conditions, context=False)) if policy.conditions else policy
+        slots, probabilities, conditions = super().policy(among)
+        return Policy(slots, probabilities, framed(conditions, context=False))
 
     def _offer(self, among: tuple[str, ...] | None) -> PolicyBlend:
         if (count := len(self.arms)) > MAX_CONTEXT_ARMS:

@@ -140,7 +140,8 @@ class Allocation:
         if len(arms) > ExplorationConstants.ROWS:
             return self._thompson(arms)
         self._lists += 1
-        if not len(self._draws) and self._lists * len(arms) > len(self.shares) <= ExplorationConstants.ROWS:
+        # Drawing for one list costs as much as for about 50 more arms.
+        if not len(self._draws) and self._lists * (len(arms) + 50) > len(self.shares) <= ExplorationConstants.ROWS:
             self._draws = self._independent_draws(np.arange(len(self.shares)))
         draws = self._draws.take(arms, axis=0) if len(self._draws) else self._independent_draws(arms)
         return self._counted(draws, self._floors[arms])
