@@ -72,9 +72,11 @@ def store_for(spec: Spec, first: Definition, out: Path | None) -> Iterator[Path]
             _check_resumes(kept, spec, first)
         else:
             _start_in(folder, earlier if spec.resume else None)
-        if spec.resume and not (kept := kept or earlier):
+        if spec.resume and (kept := kept or earlier):
+            log.warning("going on from %s stored calls", f"{kept.rewarded:,}")
+        elif spec.resume:
             log.warning("there is no earlier run to resume, so this one starts afresh")
-        elif earlier and not (spec.resume or earlier.finished):
+        elif earlier and not earlier.finished:
             log.warning(
                 "an interrupted run has %s calls stored; --resume would go on from them", f"{earlier.rewarded:,}"
             )

@@ -218,7 +218,8 @@ def test_a_run_never_replaces_paid_calls_and_its_calls_can_be_replayed(started):
         shared = [case for each, case in rewards if each == arm and (result.best_arm, case) in rewards]
         gap = np.mean([rewards[arm, case] - rewards[result.best_arm, case] for case in shared])
         assert (said["cases"], said["estimate"]) == (len(shared), pytest.approx(gap))
-        assert said["interval"][0] < gap < said["interval"][1]
+        assert -1 <= said["interval"][0] <= gap <= said["interval"][1] <= 1
+        assert said["interval"][0] < said["interval"][1]
     differing = [row for row in rows_of("out/differing_cases.csv") if row["reward"]]
     assert differing
     assert all(float(row["reward"]) == rewards[row["arm"], row["case"]] for row in differing)

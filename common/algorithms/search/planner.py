@@ -8,9 +8,9 @@ import numpy as np
 from brigand.common.algorithms.search.paired import PairedFit
 from brigand.common.algorithms.search.stopping import (
     Doubts,
+    beaten_together,
     log_likelihood_ratios,
     rare_outcomes,
-    second_threshold,
     threshold,
 )
 from brigand.common.stats.empirical_bayes import fitted_priors
@@ -196,9 +196,9 @@ class Planner:
             if fit and (out & (ratios < 10 * needed)).any():
                 out &= ratios > needed * fit.misfit(chosen)
             if doubts and doubts.second_reading:
-                out &= log_likelihood_ratios(model, doubts.second_reading, chosen, tolerance) > second_threshold(
-                    confidence
-                )
+                ratios = log_likelihood_ratios(model, doubts.second_reading, chosen, tolerance)
+                ratios[top] = np.inf
+                out &= beaten_together(ratios, confidence)
         out[top] = False
         return out
 

@@ -8,7 +8,6 @@ after t calls. That is the threshold with which Garivier and Kaufmann (2016) ran
 """
 
 import math
-from statistics import NormalDist
 from typing import NamedTuple
 
 import numpy as np
@@ -37,12 +36,15 @@ def rare_outcomes(model: RewardModel, means: Array, chosen: Array, doubts: Doubt
     return np.where(falls, means - doubts.low, doubts.high - means)
 
 
-def second_threshold(confidence: float) -> float:
-    """For the second reading: the interval of the difference, at this confidence, must leave out zero.
+def beaten_together(ratios: Array, confidence: float) -> Array:
+    """The test on the second reading: the most arms whose one-sided p-values add up to no more than 1 − confidence.
 
-    The first test's threshold would triple the calls of a Gaussian search in which a fifth of all calls fail.
+    It allows for no repeated looks. The first test's threshold would double the calls where a fifth of all fail.
     """
-    return NormalDist().inv_cdf((1 + confidence) / 2) ** 2 / 2
+    chances = np.array([math.erfc(root) / 2 for root in np.sqrt(np.maximum(ratios, 0)).tolist()])
+    order, beaten = chances.argsort(), np.zeros(len(ratios), bool)
+    beaten[order] = chances[order].cumsum() <= 1 - confidence
+    return beaten
 
 
 def threshold(confidence: float, calls: float) -> float:

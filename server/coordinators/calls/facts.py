@@ -9,6 +9,7 @@ from brigand.common.algorithms.search.planner import Planner
 from brigand.common.results import Result
 from brigand.common.results_builder import Estimates
 from brigand.common.stats.evidence import Array
+from brigand.common.stats.reward_models import reward_model
 from brigand.proto.experiment_pb2 import Definition
 from brigand.server.coordinators.calls.log import GIVEN_UP
 
@@ -32,11 +33,12 @@ def paired_facts(
     facts: Result, definition: Definition, fit: PairedFit, ranked: Array, rows: Array, *, details: bool
 ) -> None:
     names, (shared, gaps, _) = definition.arms[:], fit.differences(int(ranked[0]))
-    half = Z_95 * np.sqrt(fit.difference_errors(int(ranked[0])))
+    half, model = Z_95 * np.sqrt(fit.difference_errors(int(ranked[0]))), reward_model(definition.settings)
+    ends = np.clip(np.c_[gaps - half, gaps + half], model.low - model.high, model.high - model.low)
     facts["cases"] = fit.cases
     facts["differences"] = {
-        names[arm]: {"estimate": gap, "interval": [gap - width, gap + width], "cases": int(count)}
-        for arm, (count, gap, width) in enumerate(zip(shared.tolist(), gaps.tolist(), half.tolist(), strict=True))
+        names[arm]: {"estimate": gap, "interval": interval, "cases": int(count)}
+        for arm, (count, gap, interval) in enumerate(zip(shared.tolist(), gaps.tolist(), ends.tolist(), strict=True))
         if count and arm != ranked[0]
     }
     if given_up := int((rows["kind"] == GIVEN_UP).sum()):
