@@ -150,7 +150,7 @@ def score(arm, pull):
         log.write(f"{arm} {case}\\n")
     time.sleep(0.004)
     while os.path.getsize("started") > int(open("stall at").read()):
-        open("stalled", "w").close()
+        open(f"stalled {os.getpid()}", "w").close()
         time.sleep(0.01)
     return random.Random(f"{arm}{case}").random() < 0.3 + 0.02 * int(arm)
 """
@@ -188,7 +188,7 @@ def rows_of(path):
 def test_after_a_kill_resume_repeats_only_the_calls_under_way(spawn, started, options):
     stall_at(2000)
     launcher = spawn(*RUN, *options)
-    eventually(Path("stalled").exists)
+    eventually(lambda: list(Path().glob("stalled *")))
     launcher.kill()
     launcher.communicate()
     before = len(started())
@@ -271,16 +271,15 @@ def test_calls_that_agents_never_handed_in_are_counted_and_used(server, spawn, s
     stall_at(1500)
     command = ("agent", "x", "--server", server.agent_file, "--reward-fn", "judge:score")
     agents = [spawn(*command) for _ in range(2)]
-    eventually(Path("stalled").exists)
+    for agent in agents:  # One that was ended while it joined would keep its seat.
+        eventually(Path(f"stalled {agent.pid}").exists)
     for agent in agents:
         agent.terminate()
         agent.communicate()
     result, before = server.admin.status("x"), len(started())
     assert before - 2 <= result.spent == sum(result.pulls.values()) > 100
     # The next agent's first pulls are answered from those, so it stalls only once it has used some.
-    Path("stalled").unlink()
-    spawn(*command)
-    eventually(Path("stalled").exists)
+    eventually(Path(f"stalled {spawn(*command).pid}").exists)
     server.admin.stop("x")
     result = server.admin.wait("x", details=True)
     assert result.agent_table[-1]["pulls"] > 50
