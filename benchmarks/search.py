@@ -10,8 +10,9 @@ import numpy as np
 
 import brigand
 from benchmarks.harness import table
+from tests.leased_fleet import LeasedFleet
 
-RUNS, OPTUNA_RUNS = 300, 30
+RUNS, OPTUNA_RUNS, FUNCTION_RUNS = 300, 30, 100
 BUDGETS = {"judged-53": (1_000, 2_000, 4_000), "classifiers-58": (2_000, 4_000, 8_000)}
 
 
@@ -132,6 +133,73 @@ def without_cases(scenarios):
         yield label, budget, f"{whole.best_found:.1%}", *stopped(label, RUNS, arms=arms, budget=budget)[1:]
 
 
+def hides_misses(rng, arm, case):
+    passed = rng.random() < (0.65 if arm else 0.75)
+    return None if rng.random() < 0.1 or (arm and not passed and rng.random() < 0.7) else float(passed)
+
+
+def hides_hard_calls(rng, arm, case):
+    return (None if arm else 0.4) if rng.random() < 0.25 else 1.0 if arm else 0.9
+
+
+def hides_low_scores(rng, arm, case):
+    score = rng.normal(0, 2) if arm == 1 else rng.normal(0.3 - 0.5 * arm)
+    return None if arm == 1 and score < -1.5 else score
+
+
+def flaky_passes(rng, arm, case):
+    return None if rng.random() < 0.2 else float(rng.random() < 0.7 - 0.08 * arm)
+
+
+def flaky_scores(rng, arm, case):
+    return None if rng.random() < 0.2 else rng.normal(-0.25 * arm)
+
+
+def rare_prize(rng, arm, case):
+    return rng.normal(1, 0.1) if arm else rng.normal(0.5, 0.1) + 30 * (rng.random() < 0.03)
+
+
+def rare_sales(rng, arm, case):
+    return rng.normal(0.05 * arm, 0.05) + 100 * (rng.random() < (0.003 if arm else 0.012))
+
+
+def rare_disaster(rng, arm, case):
+    return rng.normal(0.3 * arm, 0.1) - 100 * arm * (rng.random() < 0.005)
+
+
+def noisy_passes(rng, arm, case):
+    return float(rng.logistic() < 2 * math.sin(case) + 0.6 - 0.12 * arm)
+
+
+GAUSSIAN = {"reward": "gaussian"}
+# The first arm is always the best.
+MISLEADING = [
+    ("A rival fails in place of most of its misses", 2, hides_misses, {}),
+    ("A rival fails on the hard quarter, and is 0.025 worse", 2, hides_hard_calls, {}),
+    ("A rival fails in place of its low scores; Gaussian", 5, hides_low_scores, GAUSSIAN),
+    ("A fifth of all calls fail", 10, flaky_passes, {}),
+    ("A fifth of all calls fail; Gaussian", 10, flaky_scores, GAUSSIAN),
+    ("The best has a prize in 3% of calls; Gaussian", 2, rare_prize, GAUSSIAN),
+    ("Sales in 1.2% of calls against 0.3%; Gaussian", 6, rare_sales, GAUSSIAN),
+    ("A rival alone has a disaster, in 0.5% of calls; Gaussian", 2, rare_disaster, GAUSSIAN),
+    ("A noisy function on 200 cases", 6, noisy_passes, {"cases": list(range(200))}),
+]
+
+
+def with_function(arms, function, seed, **options):
+    """The server's own coordinator, with agents on a simulated clock."""
+    rng, options = np.random.default_rng(seed), {"agents": 1, "stop_at": 0.95, "seed": seed} | options
+    return LeasedFleet(arms, lambda arm, case, *_: function(rng, arm, case), slots=32, **options).play()
+
+
+def misleading_functions():
+    for label, arms, function, options in MISLEADING:
+        results = [with_function(arms, function, seed, budget=6_000, **options) for seed in range(FUNCTION_RUNS)]
+        sure, wrong = np.array([(each.ending == "sure", each.best_arm != "0") for each in results]).T
+        counts = (int(runs.sum()) for runs in (~wrong, sure, sure & wrong))
+        yield label, *counts, float(np.mean([each.spent for each in results]))
+
+
 def figures(scenarios):
     with tempfile.TemporaryDirectory() as folder:
         tables = recorded_tables(scenarios, Path(folder))
@@ -141,3 +209,5 @@ def figures(scenarios):
         table(f"Until sure, {RUNS // 2} runs", ["Table", "Ended", "Of those, right", "They spent"], sure)
     header = ["Table", "Budget", "Best found", "Stopped by `--stop-at 0.95`", "Of those, right", "They spent"]
     table(f"Search without cases, {RUNS} runs", header, without_cases(scenarios))
+    header = ["Function", "Right", "Sure", "Sure and wrong", "Calls"]
+    table(f"Functions that mislead, {FUNCTION_RUNS} runs of at most 6,000 calls", header, misleading_functions())
