@@ -8,12 +8,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.linalg import lapack
 from scipy.special import expit
+from scipy.stats import multivariate_normal
 from threadpoolctl import ThreadpoolController
 
 from brigand import InputError
 from brigand.common.live.context.encoding import Encoder, pack
 from brigand.common.live.context.learning import regression
-from brigand.common.live.context.learning.policy import ContextPolicy, PolicyConstants
+from brigand.common.live.context.learning.policy import PolicyConstants
 from brigand.common.live.context.learning.sums import Sums
 from brigand.common.live.context.live_model import ContextualModel
 from brigand.common.live.context.table import MOST_BYTES, NO_ROWS, RewardsByContext
@@ -79,6 +80,15 @@ def test_the_fit_is_the_posterior_of_the_whole_model():
     asked = np.kron(np.eye(arms), x[0])
     assert fit.covariance(np.tile(x[0], (arms, 1))) == pytest.approx(asked @ covariance @ asked.T)
 
+    def log_density(shared, own):
+        prior = np.kron(np.ones((arms, arms)), np.diag(shared)) + np.kron(np.eye(arms), np.diag(own))
+        covariance = design @ prior @ design.T + np.diag(noise[chosen])
+        return multivariate_normal.logpdf((y - y.mean()) / y.std(), cov=covariance)
+
+    only_one, _ = regression.fit(sums, groups, spreads, interacting=[6])
+    bayes_factor = log_density(shared.diagonal(), own.diagonal()) - log_density([1, 0.4, 0.4, 0.2], [0.4, 0, 0, 0.6])
+    assert fit.log_likelihood - only_one.log_likelihood == pytest.approx(bayes_factor, abs=1e-4)
+
 
 def test_a_fit_takes_one_blas_thread_and_gives_the_others_back(monkeypatch):
     blas, factorize, during = ThreadpoolController().select(user_api="blas"), lapack.dpotrf, set()
@@ -94,14 +104,17 @@ def test_a_fit_takes_one_blas_thread_and_gives_the_others_back(monkeypatch):
     assert during == {1}
 
 
-def test_the_quick_policy_follows_its_formula():
+@pytest.mark.parametrize("tail", [0, 2])
+def test_the_quick_policy_follows_its_formula(tail):
     learner, rng = trained(100)._learner, random.Random(1)
-    policy, fit, middling = ContextPolicy(learner.known.basis, learner.fit, learner.noisiness()), learner.fit, 0
+    policy, fit, middling = learner.policy(tail), learner.fit, 0
     for context in [*mixed(rng, 30), {}, {"x": 1e50, "kind": "new", "z": 1}]:
         entries = Encoder().entries(context)
         [x] = learner.known.basis.columns(RewardsByContext([pack(entries)], NO_ROWS.rows, {}))
-        noisier = x @ learner.noisiness()
-        widths = np.linalg.norm(fit.roots[1:] @ x, axis=1) * (noisier**0.5 if noisier > PolicyConstants.NOISIER else 1)
+        noisier = x @ learner.known.record.noisiness(fit)
+        widths = np.linalg.norm(fit.roots[1:] @ x, axis=1)
+        widths += tail * widths**2 / fit.noise[1:]
+        widths *= noisier**0.5 if noisier > PolicyConstants.NOISIER else 1
         centres = fit.weights[1:] @ x + PolicyConstants.optimism(fit) * widths
         chance = expit((centres[0] - centres[1]) / np.hypot(*widths) * PolicyConstants.sharpness(fit))
         odds = policy.odds(entries, [1, 2])

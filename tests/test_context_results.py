@@ -1,11 +1,13 @@
 """What is reported with contexts stays true when traffic is out of the ordinary."""
 
 import random
+from collections import Counter
+from itertools import cycle
 
 import numpy as np
 import pytest
 from test_context import alone
-from test_context_model import NOW, definition
+from test_context_model import NOW, definition, tally
 
 from brigand.common.live.context.live_model import ContextualModel
 from brigand.common.live.observations import NO_REWARDS, Decisions, Observations, Rewards
@@ -105,3 +107,69 @@ def test_a_feature_that_settles_every_reward_is_named():
     found = agent.result().context
     assert list(found["features"]) == ["device"]
     assert 0 < found["gain"]["interval"][0] < found["gain"]["interval"][1] <= 1
+
+
+def test_a_feature_is_seldom_named_at_any_look_while_the_arms_are_equal():
+    """Members convert better, which puts the context in charge. One run in 40 names a feature."""
+    named = set()
+    for seed in range(8):
+        model, rng = ContextualModel(definition()), random.Random(seed)
+        for _ in range(8):
+            visitors = [{name: rng.choice("pqr") for name in ("member", "u", "v", "w", "x")} for _ in range(300)]
+            model.add(
+                tally(model, visitors, rng, lambda c, _, rng: rng.random() < 0.1 + 0.4 * (c["member"] == "p")), NOW
+            )
+            context = model.facts(NOW)["context"]
+            if context["features"]:
+                named.add(seed)
+        assert context["adjusted"]
+    assert len(named) <= 2
+
+
+def test_a_timeout_on_an_arms_first_call_does_not_rule_it_out():
+    agent, rng, calls = alone(["a", "b"], reward="gaussian", goal="minimize"), random.Random(0), Counter()
+
+    def latency(device, arm):
+        calls[arm] += 1
+        timed_out = calls[arm] % 50 == 0 if arm == "a" else calls[arm] == 1
+        return 30_000 if timed_out else rng.gauss(100 + 3000 * (device == "p"), 10)
+
+    chosen = traffic(agent, 3000, latency, rng)
+    assert min(chosen[-1000:].count((device, "b")) for device in "pq") > 250
+    low, high = agent.result().intervals["b"]
+    assert low < 1600 < high
+
+
+def test_the_gain_is_not_said_to_be_nothing_while_one_arm_only_seems_to_lead():
+    model, rng = ContextualModel(definition("ab")), random.Random(0)
+    pays = {
+        (device, slot): cycle([1] * wins + [0] * (10 - wins)) for device in "pq" for slot, wins in enumerate([5, 4])
+    }
+    model.add(
+        tally(model, [{"device": d} for d in "pq" * 100], rng, lambda c, slot, _: next(pays[c["device"], slot])), NOW
+    )
+    gain = model.facts(NOW)["context"]["gain"]
+    assert gain["estimate"] == 0
+    assert gain["interval"][1] > 0.02
+
+
+def test_a_retired_arm_is_still_compared_with_and_comes_back_knowing_its_visitors():
+    model, rng = ContextualModel(definition(control="a")), random.Random(0)
+    rates = {"p": [0.9, 0.3, 0.2], "q": [0.3, 0.5, 0.2]}
+    for _ in range(10):
+        visitors = [{"device": rng.choice("pq")} for _ in range(400)]
+        model.add(tally(model, visitors, rng, lambda c, slot, rng: rng.random() < rates[c["device"]][slot]), NOW)
+        model.refresh(NOW)
+
+    model.adopt(model.definition, retired=[0])
+    model.refresh(NOW)
+    model = ContextualModel(model.definition, [0], records=model.records())
+    facts, estimates = model.facts(NOW), model.estimator()()
+    assert facts["lift"]["b"]["estimate"] == pytest.approx(-1 / 3, abs=0.08)
+    assert (facts["shares"]["a"], estimates.p_best[0], estimates.leader) == (0, 0, 1)
+    assert facts["context"]["best_single_arm"] == "b"
+
+    model.adopt(model.definition)
+    model.refresh(NOW)
+    assert model.policy(None, {"device": "p"}).probabilities[0] > 0.95
+    assert model.policy(None, {"device": "q"}).probabilities[0] < 0.1

@@ -31,7 +31,7 @@ from brigand.common.live.model import LiveModel
 from brigand.common.live.observations import Observations, Policy
 from brigand.common.live.tally import TICK_S, Tally
 from brigand.common.results_builder import Estimates
-from brigand.common.stats.evidence import Evidence
+from brigand.common.stats.evidence import Array, Evidence
 from brigand.proto.experiment_pb2 import Definition
 
 MOST_OFFERS = 4_096
@@ -77,7 +77,7 @@ class ContextualModel(LiveModel):
         super().adopt(definition, retired, winner)
         if self._context_uid != definition.uid:
             self._context_uid, self._learner = definition.uid, None
-        self._sign = -1 if self.reward_model.minimize else 1
+        self._sign, self._reward_window = -1 if self.reward_model.minimize else 1, definition.settings.reward_window
         self._arms_changed = True
         self._offers: dict[tuple[str, ...] | None, PolicyBlend] = {}
         # What the policies that were last given rest on: nothing but the plain model if it is empty.
@@ -86,16 +86,18 @@ class ContextualModel(LiveModel):
         self._weight, self._summarized = 0.0, None
 
     def _load(self, snapshot: bytes) -> ContextLearner:
-        self._learner = ContextLearner(self._window, snapshot)
+        self._learner = ContextLearner(self._reward_window, snapshot)
         self._arms_changed = True
         return self._learner
 
     def _current_learner(self) -> ContextLearner:
         learner = self._learner or self._load(b"")
         if self._arms_changed:
-            learner.set_arms(self.keys[self._slots[self._active[:MAX_CONTEXT_ARMS]]])
+            names = set(self.definition.arms)
+            listed = self.keys[[name in names for name in self.names]]
+            learner.set_arms(self.keys[self.eligible_slots()[:MAX_CONTEXT_ARMS]], listed)
             self._arms_changed = False
-        if self._window:
+        if self._reward_window:
             learner.silence = self._sign * self.silence
         return learner
 
@@ -103,7 +105,7 @@ class ContextualModel(LiveModel):
         if not any(observations.conditions):
             return super().tally(observations)
         labels: Labels = self._encoder.labels(self._learner.unlabelled()) if self._learner else {}
-        plain, rows = split_observations(observations, self.keys, self._sign, self._window, labels)
+        plain, rows = split_observations(observations, self.keys, self._sign, self._reward_window, labels)
         return joined_tally(super().tally(plain), rows)
 
     def add(self, tally: Tally, now: float) -> None:
@@ -120,7 +122,7 @@ class ContextualModel(LiveModel):
     def decode(self, data: bytes) -> Tally:
         rows, plain = split_bytes(data)
         tally = super().decode(plain)
-        return joined_tally(tally, checked_rows(rows, tally, self.reward_model, self._window)) if rows else tally
+        return joined_tally(tally, checked_rows(rows, tally, self.reward_model, self._reward_window)) if rows else tally
 
     def add_deltas(self, deltas: Sequence[bytes], now: float) -> list[int]:
         if all(split_bytes(delta) == (b"", delta) for delta in deltas):
@@ -145,9 +147,7 @@ class ContextualModel(LiveModel):
         outdated = decided_by != self._decided_by or (outdated and self._weight < 1)
         if outdated:
             if not self._decided_by or decided_by[:2] != self._decided_by[:2]:
-                self._context_policy = (
-                    ContextPolicy(learner.known.basis, learner.fit, learner.noisiness()) if self._weight else None
-                )
+                self._context_policy = learner.policy(self._tail(learner)) if self._weight else None
             self._offers, self._decided_by = {}, decided_by
         return outdated
 
@@ -162,7 +162,7 @@ class ContextualModel(LiveModel):
 
     def _plain_rests(self) -> bool:
         """Whether the plain model has no say for good. Under a window it must still keep time."""
-        return bool(self._weight and self._learner and self._learner.known.record.settled and not self._window)
+        return bool(self._weight and self._learner and self._learner.known.record.settled and not self._reward_window)
 
     def policy(self, among: Iterable[str] | None, context: Mapping[str, Any] | None = None) -> Policy:
         """With a context, the slots and probabilities are lists."""
@@ -190,7 +190,7 @@ class ContextualModel(LiveModel):
         if (count := len(self.arms)) > MAX_CONTEXT_ARMS:
             raise InputError(f"a context can be used with {MAX_CONTEXT_ARMS} arms, not {count:,}; retire some")
         if self._plain_rests():
-            slots = self._slots[self._active if among is None else self._eligible(among, self.definition.name)]
+            slots = self.eligible_slots(among)
             fixed, conditions = np.ones(len(slots)), b""
         else:
             slots, fixed, conditions = super().policy(among)
@@ -258,35 +258,35 @@ class ContextualModel(LiveModel):
         labels = self._encoder.labels(learner.unlabelled()) | learner.labels
         key = learner, learner.revision, labels
         if self._summarized is None or self._summarized[0] != key:
-            self._summarized = (
-                key,
-                Summary(learner, labels, self.definition, self.arms, self._doubts(learner)),
-            )
+            arms = [self.names[self.slot_of_key[key]] for key in learner.known.arms.tolist()]
+            self._summarized = key, Summary(learner, labels, self.definition, arms, self._doubts(learner))
         return self._summarized[1]
 
     def _doubts(self, learner: ContextLearner) -> Doubts:
-        history, delays, to_come = self._history, self._tracker.delays, np.zeros(len(self.names))
-        if delays and len(delays.masses) == len(to_come):
-            decisions, rewards = history.tally.by_arm(len(to_come))
-            to_come = np.maximum(decisions * (delays.masses.sum(axis=1) + delays.to_come) - rewards.pulls, 0) / (
-                rewards.pulls + 1
-            )
-        slots = [self.slot_of_key[key] for key in learner.known.arms.tolist()]
-        outcomes = [history.low, history.high] if history.low <= history.high else []
-        outcomes += [self.silence] if self._window else []
+        slots, (least, greatest) = [self.slot_of_key[key] for key in learner.known.arms.tolist()], self.extremes
         return Doubts(
-            float(np.ptp(outcomes or 0)),
-            to_come[slots],
-            levelled=not self._window,
+            prize=greatest - least,
+            tail=self._tail(learner),
+            to_come=self.rewards_to_come()[slots],
+            levelled=not self._reward_window,
             bounded=self.definition.settings.reward == "bounded",
         )
+
+    def _tail(self, learner: ContextLearner) -> float:
+        """How much further the worst score lies from the mean than the best does, if rewards have no bounds."""
+        if self.definition.settings.reward == "bounded":
+            return 0.0
+        return max(float(2 * (learner.known.silence + learner.known.sums.mean) - self._sign * sum(self.extremes)), 0.0)
 
     def facts(self, now: float, *, details: bool = False) -> dict[str, Any]:
         facts = super().facts(now, details=details)
         if summary := self._summary(now):
-            slots = np.array([self.slot_of_key[key] for key in summary.keys.tolist()])
-            facts |= summary.facts(facts, self.floors(slots) if self.winner is None else None)
+            facts |= summary.facts(facts, self._floors())
         return facts
+
+    def _floors(self) -> Array | None:
+        """The least shares of the arms in play, or None if the winner gets all."""
+        return self.floors(self.eligible_slots()[:MAX_CONTEXT_ARMS]) if self.winner is None else None
 
     def estimator(self) -> Callable[[], Estimates | None]:
         summary = self._summary()
@@ -300,16 +300,10 @@ class ContextualModel(LiveModel):
         summary = self._summary()
         if not summary or not summary.informative:
             return super().gauges(most)
-        facts, means = self.facts(self._now), summary.estimates().means.tolist()
-        active = set(self.arms)
-        rows = [
-            (arm, share, mean)
-            for (arm, share), mean in zip(facts["shares"].items(), means, strict=True)
-            if arm in active
-        ]
-        return sorted(rows, key=lambda row: -row[1])[:most], max(
-            (each["time"] for each in facts["changes"]), default=0.0
-        )
+        shares = summary.shares({arm: share for arm, share, _ in super().gauges(len(self.names))[0]}, self._floors())
+        means = dict(zip(self.definition.arms, summary.estimates().means.tolist(), strict=True))
+        rows = [(arm, shares[arm], means[arm]) for arm in sorted(shares, key=lambda arm: -shares[arm])[:most]]
+        return rows, max((each["time"] for each in summary.changes), default=0.0)
 
     def winner_now(self, now: float) -> int | None:
         """There is none while the best arm depends on the visitor."""

@@ -1,23 +1,26 @@
 """What the result says of contexts, worked out on a sample of recent visitors."""
 
+from functools import cache
 from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
 
 from brigand.common.live.context.encoding import ELIGIBLE, MAX_NUMBER, Labels, eligible_value, unpack
-from brigand.common.live.context.learning.basis import ABSENT
-from brigand.common.live.context.learning.learner_state import LearnerState
-from brigand.common.live.context.learning.policy import ContextPolicy
-from brigand.common.live.context.learning.regression import Fit
+from brigand.common.live.context.learning import regression
+from brigand.common.live.context.learning.basis import ABSENT, KERNEL
+from brigand.common.live.context.learning.learner import ContextLearner
 from brigand.common.stats.evidence import Array
 
 
 class ReportConstants:
     VISITORS, SHARES_VISITORS = 1_000, 250
     # A feature matters if its worth is this many standard errors, and this share of the gain of all features together.
-    WORTH_ERRORS, LEAST_SHARE = 2.75, 0.02
-    # None does unless the gain is this many. An arm that trails is soon left, so even a plain gain seldom reaches 3.
-    GAIN_ERRORS = 1.75
+    # One that shows only together with others has no test of its own, and so needs more.
+    WORTH_ERRORS, JOINT_WORTH_ERRORS, LEAST_SHARE = 2.75, 4.0, 0.02
+    # The chance that any test of an interaction is ever passed by luck.
+    FALSE_NAMING = 0.02
+    # The standard errors from the gain to the top of its interval.
+    HOPE = 2.8
     # Variances allow for so many of the largest reward, and take this share of what is still to come as an error.
     PRIZES, LATE = 4.0, 0.5
     # The share of the level's variance that they allow for, where it is not followed and where it is. A gain needs more
@@ -30,6 +33,8 @@ class ReportConstants:
 class Doubts(NamedTuple):
     # How far apart the least and the greatest reward have been.
     prize: float
+    # As `ContextPolicy` has it.
+    tail: float
     # For each arm, the rewards that may be still to come, over those that have.
     to_come: Array
     # Whether what came before is moved to the present level.
@@ -76,9 +81,9 @@ class ContextReport(TypedDict):
 class ContextSample:
     """Recent visitors, with what each arm is expected to score for each of them."""
 
-    def __init__(self, known: LearnerState, fit: Fit, labels: Labels, doubts: Doubts) -> None:
-        self._known, self._fit, self._rng = known, fit, np.random.default_rng(0)
-        self._labels, self._doubts = labels, doubts
+    def __init__(self, learner: ContextLearner, labels: Labels, doubts: Doubts) -> None:
+        self._known, self._fit = known, fit = learner.known, learner.fit
+        self._learner, self._labels, self._doubts = learner, labels, doubts
         sample, visits = known.sample, known.sample.visits() + 1e-9
         self._drawn = drawn = (visits.cumsum() / visits.sum()).searchsorted(
             (np.arange(ReportConstants.VISITORS) + 0.5) / ReportConstants.VISITORS
@@ -89,7 +94,9 @@ class ContextSample:
         eligible = np.zeros((len(sample.contexts), len(known.arms)), bool)
         matches = entries["value"][listed, None] == np.array([eligible_value(arm) for arm in known.arms.tolist()])
         np.logical_or.at(eligible, owners[listed], matches)
-        self.eligible = (eligible | ~eligible.any(axis=1, keepdims=True))[drawn]
+        eligible[:, learner.in_play :] = False
+        eligible[~eligible.any(axis=1), : learner.in_play] = True
+        self.eligible = eligible[drawn]
         self._readings = known.basis.readings(sample)[drawn]
         self.columns = known.basis.columns_of(self._readings)
         self.scores = self.columns @ fit.weights.T
@@ -102,14 +109,13 @@ class ContextSample:
         usual = np.tile(self._noisy.mean(axis=0), (len(self._known.arms), 1))
         deviations = self.scores - self.scores.mean(axis=0)
         sampling = deviations.T @ deviations / len(deviations) / self._visits
-        return self.scores.mean(axis=0), self._covariance(
-            usual, ReportConstants.WANDER_OF_MEANS, prize=self._doubts.prize
-        ) + sampling
+        covariance = self._covariance(usual, ReportConstants.WANDER_OF_MEANS, prize=self._doubts.prize)
+        return self.scores.mean(axis=0), covariance + sampling
 
-    def shares(self, policy: ContextPolicy) -> tuple[Array, float]:
+    def shares(self) -> tuple[Array, float]:
         """Each arm's mean probability, and the mean score that the policy gets."""
         shares, sample = np.zeros(len(self._known.arms)), self._known.sample
-        score = 0.0
+        policy, score = self._learner.policy(self._doubts.tail), 0.0
         for visitor in range(0, ReportConstants.VISITORS, ReportConstants.VISITORS // ReportConstants.SHARES_VISITORS):
             arms = np.flatnonzero(self.eligible[visitor])
             odds = np.array(policy.odds(unpack(sample.contexts[self._drawn[visitor]]), arms.tolist()))
@@ -117,16 +123,21 @@ class ContextSample:
             score += odds @ self.scores[visitor, arms] / odds.sum()
         return shares / shares.sum(), float(score / shares.sum())
 
-    def facts(self, arms: list[str], units: ScoreToReward, *, adjusted: bool, informative: bool) -> ContextReport:
-        """No feature is said to matter unless the context has proved `informative` on rewards that it had not seen."""
+    def facts(self, arms: list[str], units: ScoreToReward, *, adjusted: bool) -> ContextReport:
+        """No feature is said to matter unless the result is `adjusted`, and the gain's interval lies above 0."""
         overall, span = self.scores.mean(axis=0), units.high - units.low
-        gain, error = self._gain_over(self._best(overall))
-        worths = self._worths(gain) if informative and gain > ReportConstants.GAIN_ERRORS * error else {}
+        single = self._best(overall)
+        gain, error = self._gain(self._leaders, single)
+        # The fit leans toward no gain, and the true leaders may be arms that only seem to trail.
+        hoped, hoped_error = self._gain(self._challengers(single), single)
+        low = gain - 1.96 * error
+        high = max(gain + ReportConstants.HOPE * error, hoped + ReportConstants.HOPE * hoped_error)
+        worths = self._worths(gain) if adjusted and low > 0 else {}
         return {
             "features": {self._label(feature): worth for feature, worth in worths.items()},
             "kinds": self._kinds(list(worths)[: ReportConstants.KIND_FEATURES], arms, units) if worths else [],
-            "best_single_arm": arms[overall.argmax()],
-            "gain": {"estimate": gain, "interval": [max(gain - 1.96 * error, -span), min(gain + 1.96 * error, span)]},
+            "best_single_arm": arms[overall[: self._learner.in_play].argmax()],
+            "gain": {"estimate": gain, "interval": [max(low, -span), min(high, span)]},
             "adjusted": adjusted,
         }
 
@@ -135,8 +146,9 @@ class ContextSample:
         fit = self._fit
         covariance = fit.covariance(columns)
         variances = covariance.diagonal()
-        # One reward moves a mean by prize / n, and n is noise / variance. Context and noise account for the rest.
-        beyond = np.maximum(prize - np.ptp(self.scores) - 4 * np.sqrt(fit.noise), 0)
+        # One reward moves a mean by prize / n, and n is noise / variance. Context and noise account for the rest, but
+        # not for a tail: an outlier that the fit has taken for the context's doing is still one.
+        beyond = np.maximum(prize - np.ptp(self.scores) - 4 * np.sqrt(fit.noise), self._doubts.tail / 2)
         prizes = np.minimum(ReportConstants.PRIZES * beyond * variances / fit.noise, beyond / 2)
         late = self._doubts.to_come * np.vecdot(columns, fit.weights) * ReportConstants.LATE
         wander = fit.noise * (self._known.record.wander_variances @ np.square([columns[:, 0], columns @ fit.level]))
@@ -146,12 +158,20 @@ class ContextSample:
     def _best(self, scores: Array) -> Array:
         return np.asarray(np.where(self.eligible, scores, -np.inf).argmax(axis=1))
 
-    def _gain_over(self, rivals: Array) -> tuple[float, float]:
-        """Of the leaders over these arms, one for each visitor; and its standard error."""
+    def _challengers(self, rivals: Array) -> Array:
+        """For each visitor, the best arm if all doubts were settled against this rival."""
+        deviations = np.array([np.linalg.norm(self._noisy @ root.T, axis=1) for root in self._fit.roots]).T
+        deviations *= 1 + self._doubts.tail * deviations / self._fit.noise
+        deviations += ReportConstants.LATE * self._doubts.to_come * np.abs(self.scores)
+        deviations[np.arange(len(rivals)), rivals] *= -1
+        return self._best(self.scores + ReportConstants.HOPE * deviations)
+
+    def _gain(self, leaders: Array, rivals: Array) -> tuple[float, float]:
+        """Of some arms over others, one of each for each visitor; and its standard error."""
         arms = np.arange(len(self._known.arms))[:, None]
-        contrast = ((arms == self._leaders) * 1.0 - (arms == rivals)) @ self._noisy / len(rivals)
+        contrast = ((arms == leaders) * 1.0 - (arms == rivals)) @ self._noisy / len(rivals)
         visitors = np.arange(len(rivals))
-        gains = self.scores[visitors, self._leaders] - self.scores[visitors, rivals]
+        gains = self.scores[visitors, leaders] - self.scores[visitors, rivals]
         # Bounded rewards hide no prize, and an arm that always fails is tried too seldom to rule one out.
         covariance = self._covariance(
             contrast, ReportConstants.WANDER_OF_GAINS, prize=self._doubts.prize * (not self._doubts.bounded)
@@ -159,14 +179,30 @@ class ContextSample:
         return float(gains.mean()), float(np.sqrt(covariance.sum() + gains.var() / self._visits))
 
     def _worths(self, gain: float) -> dict[int, float]:
-        """Permutation importance (Breiman, 2001), in score lost by the choice of arm."""
-        basis, worths = self._known.basis, {}
-        others = self._readings[self._rng.permutation(len(self._readings))]
-        for feature in sorted(set(basis.ramps["feature"].tolist()) - {ELIGIBLE}):
+        """Permutation importance (Breiman, 2001), in score lost by the choice of arm.
+
+        A worth is of whichever arms chance has put ahead, so a feature must also be shown to interact with the arm. The
+        test is a Bayes factor, which by Ville's inequality ever reaches k by luck with a chance of 1 / k.
+        """
+        known, basis, worths = self._known, self._known.basis, {}
+        features = sorted(set(basis.ramps["feature"].tolist()) - {ELIGIBLE})
+        others = self._readings[np.random.default_rng(0).permutation(len(self._readings))]
+
+        @cache
+        def log_likelihood(*interacting: int) -> float:
+            return regression.fit(known.sums, basis.groups, known.spreads, interacting)[0].log_likelihood
+
+        def interacts(group: int) -> bool:
+            least = np.log((len(features) + 1) / ReportConstants.FALSE_NAMING)
+            return bool(log_likelihood(group) - log_likelihood() > least)
+
+        for feature in features:
             readings, slots = self._readings.copy(), basis.slot_of_ramp[basis.ramps["feature"] == feature]
             readings[:, slots] = others[:, slots]
-            worth, error = self._gain_over(self._best(basis.columns_of(readings) @ self._fit.weights.T))
-            if worth > max(ReportConstants.WORTH_ERRORS * error, ReportConstants.LEAST_SHARE * gain):
+            worth, error = self._gain(self._leaders, self._best(basis.columns_of(readings) @ self._fit.weights.T))
+            if worth > max(ReportConstants.WORTH_ERRORS * error, ReportConstants.LEAST_SHARE * gain) and (
+                (worth > ReportConstants.JOINT_WORTH_ERRORS * error and interacts(KERNEL)) or interacts(feature)
+            ):
                 worths[feature] = worth
         return dict(sorted(worths.items(), key=lambda item: -item[1]))
 

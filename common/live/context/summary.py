@@ -10,9 +10,8 @@ import numpy as np
 
 from brigand.common.live.context.encoding import Labels
 from brigand.common.live.context.learning.blas import one_blas_thread
-from brigand.common.live.context.learning.errors import Assessment
 from brigand.common.live.context.learning.learner import ContextLearner
-from brigand.common.live.context.learning.policy import ContextPolicy
+from brigand.common.live.context.learning.track_record import RecordConstants
 from brigand.common.live.context.segments import ContextSample, Doubts, ScoreToReward
 from brigand.common.results_builder import Estimates
 from brigand.common.stats.evidence import Array, Evidence
@@ -25,12 +24,10 @@ class VarianceInflation:
     # an arm has seldom had; and for the chance of being best, since a result is also looked at again and again.
     INTERVALS, CHANCES = 2.0, 4.0
     DRAWS = 4_000
-    # The log Bayes factor from which features may be named.
-    NAMING_EVIDENCE = 3.0
 
 
 class Summary:
-    """It copies all that it needs, so `estimates` is safe on any thread."""
+    """It copies all that it needs, so `estimates` is safe on any thread. `arms` are the learner's."""
 
     @one_blas_thread()
     def __init__(
@@ -38,24 +35,19 @@ class Summary:
     ) -> None:
         known, fit, model = learner.known, learner.fit, reward_model(definition.settings)
         sign = -1 if model.minimize else 1
-        self.keys, self._names, self._arms = known.arms, definition.arms[:], arms[: len(known.arms)]
+        self._names, self._arms, self._in_play = definition.arms[:], arms, learner.in_play
         number_of = {name: number for number, name in enumerate(self._names)}
         self._numbers = np.array([number_of[arm] for arm in self._arms])
         self._units = ScoreToReward(sign * known.silence, sign, model.low, model.high)
-        self.informative, self._weight = bool(known.record.evidence > Assessment.SOME_EVIDENCE), learner.weight
+        self.informative, self._weight = bool(known.record.evidence > RecordConstants.SOME_EVIDENCE), learner.weight
 
-        audience = ContextSample(known, fit, labels, doubts)
-        self.context = audience.facts(
-            self._arms,
-            self._units,
-            adjusted=self.informative,
-            informative=known.record.evidence > VarianceInflation.NAMING_EVIDENCE,
-        )
+        audience = ContextSample(learner, labels, doubts)
+        self.context = audience.facts(arms, self._units, adjusted=self.informative)
         self._scores, self._covariance = audience.arm_scores()
         self._noise, self._pulled = fit.noise, fit.counts > 0
-        self._shares, self._policy_score = audience.shares(ContextPolicy(known.basis, fit, learner.noisiness()))
-        name_of = dict(zip(self.keys.tolist(), self._arms, strict=True))
-        self._changes = [
+        self._shares, self._policy_score = audience.shares()
+        name_of = dict(zip(known.arms.tolist(), self._arms, strict=True))
+        self.changes: list[dict[str, Any]] = [
             {
                 "arm": name_of[key],
                 "time": time,
@@ -66,9 +58,9 @@ class Summary:
             if key in name_of
         ]
 
-    def _by_number(self, values: Any, retired: float) -> Array:
+    def _by_number(self, values: Any, unknown: float) -> Array:
         """In the definition's order."""
-        placed = np.full((len(self._names), *np.shape(values)[1:]), retired)
+        placed = np.full((len(self._names), *np.shape(values)[1:]), unknown)
         placed[self._numbers] = values
         return placed
 
@@ -79,9 +71,9 @@ class Summary:
         noise = np.random.default_rng(0).standard_normal((VarianceInflation.DRAWS, len(spectrum))) * np.sqrt(
             spectrum.clip(0)
         )
-        draws = self._scores + noise @ directions.T
+        draws = (self._scores + noise @ directions.T)[:, : self._in_play]
         chances = np.bincount(draws.argmax(axis=1), minlength=len(spectrum)) / VarianceInflation.DRAWS
-        leader = int(np.where(self._pulled, self._scores, -np.inf).argmax())
+        leader = int(np.where(self._pulled, self._scores, -np.inf)[: self._in_play].argmax())
         means = np.where(self._pulled, self._units.reward(self._scores), np.nan)
         loss = float((draws.max(axis=1) - draws[:, leader]).mean())
         by_number = self._by_number(means, np.nan), self._by_number(ends, np.nan), self._by_number(chances, 0.0)
@@ -93,20 +85,22 @@ class Summary:
         rows = pulls, pulls * np.array(self._units.reward(self._scores)), pulls * self._noise
         return Evidence(*(self._by_number(row, 0.0) for row in rows))
 
+    def shares(self, plain: dict[str, float], floors: Array | None) -> dict[str, float]:
+        """From the plain model's. `floors` are the least shares of the arms in play, or None after a stop."""
+        if floors is None:
+            return plain
+        shares = floors + (1 - floors.sum()) * self._shares[: self._in_play]
+        own = dict(zip(self._arms, shares.tolist(), strict=False))
+        return {arm: (1 - self._weight) * share + self._weight * own.get(arm, 0.0) for arm, share in plain.items()}
+
     def facts(self, plain: dict[str, Any], floors: Array | None) -> dict[str, Any]:
-        """What is laid over the plain model's facts. `floors` are the arms' least shares, or None after a stop."""
-        facts: dict[str, Any] = {"context": self.context}
-        if floors is not None:
-            shares = self._by_number(floors + (1 - floors.sum()) * self._shares, 0.0).tolist()
-            facts["shares"] = {
-                name: (1 - self._weight) * plain["shares"][name] + self._weight * share
-                for name, share in zip(self._names, shares, strict=True)
-            }
+        """What is laid over the plain model's facts."""
+        facts: dict[str, Any] = {"context": self.context, "shares": self.shares(plain["shares"], floors)}
         if self.informative:
-            facts["changes"] = self._changes
+            facts["changes"] = self.changes
             if "control" in plain:
                 # All that the context does not decide goes to visitors of every kind alike.
-                traffic = np.array([(plain | facts)["shares"][arm] for arm in self._arms])
+                traffic = np.array([facts["shares"][arm] for arm in self._arms])
                 free = 0.0 if floors is None else self._weight * (1 - float(floors.sum()))
                 score = free * self._policy_score + (traffic - free * self._shares) @ self._scores
                 facts |= self._lifts(plain["control"], traffic, float(score))

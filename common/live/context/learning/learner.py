@@ -4,13 +4,15 @@ from dataclasses import replace
 
 import numpy as np
 
+from brigand.common.live.context.encoding import MAX_CONTEXT_ARMS
 from brigand.common.live.context.learning.basis import Basis, most_columns
 from brigand.common.live.context.learning.blas import one_blas_thread
 from brigand.common.live.context.learning.changes import PERIODS_PER_WINDOW, Change
-from brigand.common.live.context.learning.errors import Assessment, Stretch
 from brigand.common.live.context.learning.learner_state import CHANGE, LearnerState
+from brigand.common.live.context.learning.policy import ContextPolicy
 from brigand.common.live.context.learning.regression import Fit, VarianceComponents, fit
 from brigand.common.live.context.learning.sums import Sums
+from brigand.common.live.context.learning.track_record import RecordConstants, Stretch
 from brigand.common.live.context.table import MOST_LABELS, RewardsByContext, merged
 from brigand.common.live.tally import TICK_S
 from brigand.common.stats.evidence import Array
@@ -24,6 +26,8 @@ class LearnerConstants:
     # Up to the second of these many outcomes all rows are kept, and the basis is made afresh whenever they double.
     FIRST_BASIS, LAST_BASIS = 16, 4_096
     SAMPLE_ROWS, CHANGES_KEPT, LABELLED_COUNT = 1_024, 50, 20
+    # So many retired arms are still known, to be compared with and to be brought back.
+    RETIRED_KEPT = 16
     # In outcomes. It lets a change that is too slow to be noticed come through in the end.
     HALF_LIFE = 5_000_000
     # When the level moves, each arm may have missed this share of the move: one with little traffic could not show it.
@@ -59,7 +63,7 @@ class ContextLearner:
         # With the spreads for the next.
         self._fit: tuple[Fit, VarianceComponents] | None = None
         self._forget_waiting()
-        self.set_arms(known.arms)
+        self.set_arms(known.arms, known.arms)
 
     def snapshot(self) -> bytes:
         """`known`, as it was when it last changed."""
@@ -70,9 +74,11 @@ class ContextLearner:
     def is_at(self, snapshot: bytes) -> bool:
         return self._snapshot_revision == self.revision and self._snapshot == snapshot
 
-    def set_arms(self, arms: Array) -> None:
-        """Learn of these arms, by key, and forget all others."""
-        known = self.known
+    def set_arms(self, in_play: Array, listed: Array) -> None:
+        """Choose among these arms, by key. In `known.arms` they are followed by the `listed` arms that retired last."""
+        known, self.in_play = self.known, len(in_play)
+        room = min(LearnerConstants.RETIRED_KEPT, MAX_CONTEXT_ARMS - len(in_play))
+        arms = np.append(in_play, known.arms[np.isin(known.arms, np.setdiff1d(listed, in_play))][:room])
         if not np.array_equal(arms, known.arms):
             number_of = {key: number for number, key in enumerate(known.arms.tolist())}
             source = np.array([number_of.get(key, -1) for key in arms.tolist()], np.int64)
@@ -101,8 +107,9 @@ class ContextLearner:
     def fit(self) -> Fit:
         return self._fitted()[0]
 
-    def noisiness(self) -> Array:
-        return self.known.record.noisiness(self.fit)
+    def policy(self, tail: float) -> ContextPolicy:
+        """For the arms in play."""
+        return ContextPolicy(self.known.basis, self.fit, self.in_play, self.known.record.noisiness(self.fit), tail)
 
     def _fitted(self) -> tuple[Fit, VarianceComponents]:
         if self._fit is None:
@@ -111,7 +118,7 @@ class ContextLearner:
 
     @property
     def _on_trial(self) -> bool:
-        return self.known.outcomes < LearnerConstants.TRIAL * len(self.known.arms)
+        return self.known.outcomes < LearnerConstants.TRIAL * self.in_play
 
     @property
     def weight(self) -> float:
@@ -121,8 +128,8 @@ class ContextLearner:
             return 0.0
         if self._on_trial:
             return 1.0
-        share = (known.record.evidence - Assessment.SOME_EVIDENCE) / (
-            Assessment.FULL_EVIDENCE - Assessment.SOME_EVIDENCE
+        share = (known.record.evidence - RecordConstants.SOME_EVIDENCE) / (
+            RecordConstants.FULL_EVIDENCE - RecordConstants.SOME_EVIDENCE
         )
         return min(max(share, 0.0), 1.0)
 
@@ -164,7 +171,7 @@ class ContextLearner:
         if not (
             force
             or change
-            or np.log1p(self._growth / (known.sums.counts + 10)).mean() >= LearnerConstants.GROWTH
+            or np.log1p(self._growth / (known.sums.counts + 10))[: self.in_play].mean() >= LearnerConstants.GROWTH
             or self._growth.sum() >= LearnerConstants.MOST_WAITING_OUTCOMES
             or now - known.updated >= LearnerConstants.LONGEST_WAIT_S
         ):
@@ -188,7 +195,7 @@ class ContextLearner:
         return np.asarray(self._order[self.known.arms.searchsorted(keys, sorter=self._order) % len(self._order)])
 
     def _arms_of(self, table: RewardsByContext) -> tuple[Array, Array]:
-        """Each row's arm, and whether the row is wanted: its arm is in play, and has not changed since."""
+        """Each row's arm, and whether the row is wanted: its arm is known, and has not changed since."""
         keys, rows = self.known.arms, table.rows
         arms = self.numbers_of(rows["arm"])
         return arms, (keys[arms] == rows["arm"]) & (rows["period"] > self.known.detector.ignored_until[arms])

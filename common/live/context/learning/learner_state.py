@@ -8,9 +8,9 @@ import numpy as np
 
 from brigand.common.live.context.learning.basis import Basis
 from brigand.common.live.context.learning.changes import Detector
-from brigand.common.live.context.learning.errors import Record
 from brigand.common.live.context.learning.regression import VarianceComponents
 from brigand.common.live.context.learning.sums import Sums
+from brigand.common.live.context.learning.track_record import TrackRecord
 from brigand.common.live.context.table import NO_ROWS, RewardsByContext, decode_table
 from brigand.common.stats.evidence import Array
 
@@ -25,7 +25,7 @@ class LearnerState:
     sums: Sums = field(default_factory=lambda: Sums.empty(0, 1))
     spreads: VarianceComponents = field(default_factory=VarianceComponents.empty)
     detector: Detector = field(default_factory=lambda: Detector.empty(0))
-    record: Record = field(default_factory=Record.empty)
+    record: TrackRecord = field(default_factory=TrackRecord.empty)
     # At first all rows, and later some of the newest. Its labels are those of the basis.
     sample: RewardsByContext = NO_ROWS
     changes: Array = field(default_factory=lambda: np.empty(0, CHANGE))
@@ -69,5 +69,5 @@ _PARTS: dict[str, Any] = {
     "sums": Sums,
     "spreads": VarianceComponents,
     "detector": Detector,
-    "record": Record,
+    "record": TrackRecord,
 }

@@ -39,11 +39,15 @@ class ContextPolicy:
 
     These are an arm's odds of beating the leader if their difference is sampled with logistic tails. They need no
     quadrature, and give the very probabilities that are used.
+
+    Where bad scores reach further from the mean than good ones, by `tail`, an sd from n outcomes grows by tail / n, as
+    in Bernstein's inequality. Otherwise one timeout among an arm's first calls would rule it out for good.
     """
 
     @one_blas_thread()
-    def __init__(self, basis: Basis, fit: Fit, noisiness: Array) -> None:
-        ramps, landmarks, arms = basis.ramps, basis.landmarks, len(fit.weights)
+    def __init__(self, basis: Basis, fit: Fit, arms: int, noisiness: Array, tail: float) -> None:
+        """For the first so many of the fit's arms."""
+        ramps, landmarks, weights, roots = basis.ramps, basis.landmarks, fit.weights[:arms], fit.roots[:arms]
         self._slots, self._slot_of_ramp = basis.slots, basis.slot_of_ramp
         self._readings = np.full(len(basis.slots) + 1, ABSENT)
         self._writable, self._absent = self._readings.data, self._readings.copy().data
@@ -61,8 +65,8 @@ class ContextPolicy:
 
         # One product gives all means and all roots of variances, with the kernel's whitening folded in. Single
         # precision halves its cost, and is enough for differences between arms in units of the largest doubt.
-        unit, sharpening = float(np.abs(fit.roots).max()), 1 / PolicyConstants.sharpness(fit)
-        means, roots = fit.weights - fit.weights.mean(axis=0), fit.roots.reshape(-1, len(self._raw))
+        unit, sharpening = float(np.abs(roots).max()), 1 / PolicyConstants.sharpness(fit)
+        means, roots = weights - weights.mean(axis=0), roots.reshape(-1, len(self._raw))
         rows = np.concatenate([[noisiness], means / unit, roots * (sharpening / unit)])
         kernel = rows[:, 1 + count :]
         rows[:, 0] -= kernel @ basis.kernel_mean
@@ -70,6 +74,8 @@ class ContextPolicy:
         self._matrix, self._product = np.asfortranarray(rows, np.float32), np.empty(len(rows), np.float32)
         self._means, self._roots = self._product[1 : 1 + arms], self._product[1 + arms :].reshape(arms, -1)
         self._optimism = np.full(arms, PolicyConstants.optimism(fit) / sharpening, np.float32)
+        # n = noise / sd².
+        self._tail = (tail * unit / sharpening / fit.noise[:arms]).astype(np.float32) if tail else None
 
     def odds(self, entries: Entries, arms: Sequence[int]) -> list[float]:
         """For each of these arms, against their leader. One thread at a time."""
@@ -86,6 +92,8 @@ class ContextPolicy:
         np.exp(self._exponents.dot(self._inputs), self._similarities)
         self._matrix.dot(self._raw.astype(np.float32), self._product)
         spreads = np.sqrt(np.vecdot(self._roots, self._roots))
+        if self._tail is not None:
+            spreads *= 1 + self._tail * spreads
         if (noisiness := self._product.item(0)) > PolicyConstants.NOISIER:
             spreads *= sqrt(noisiness)
         centres, widths = (self._means + self._optimism * spreads).tolist(), spreads.tolist()

@@ -6,6 +6,7 @@ The spreads s and o are learned by the evidence framework's fixed point (MacKay,
 that means nothing shrinks away, and one that moves all arms alike is learned once, from all of them.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -80,6 +81,8 @@ class Fit:
     counts: Array
     # The mean of all contexts' columns.
     usual: Array
+    # Of the scores under the prior, but for a term that does not depend on the spreads.
+    log_likelihood: float
 
     @property
     def level(self) -> Array:
@@ -97,10 +100,18 @@ class Fit:
 
 
 @one_blas_thread()
-def fit(sums: Sums, groups: Array, spreads: VarianceComponents) -> tuple[Fit, VarianceComponents]:
-    """`groups` are those of the columns. Also gives the spreads for the next fit."""
+def fit(
+    sums: Sums, groups: Array, spreads: VarianceComponents, interacting: Sequence[int] | None = None
+) -> tuple[Fit, VarianceComponents]:
+    """`groups` are those of the columns. Also gives the spreads for the next fit.
+
+    If only some groups are `interacting` with the arm, each of the others moves all arms alike.
+    """
     names, group = np.unique(groups, return_inverse=True)
     shared, own = (each[group] for each in spreads.of(names))
+    if interacting is not None:
+        alike = ~np.isin(groups, [CONSTANT, *interacting])
+        shared, own = shared + own * alike, np.where(alike, Prior.NEGLIGIBLE, own)
     arms, mean, variance = len(sums.gram), sums.mean, sums.variance
     sd = np.sqrt(variance)
     gram = sums.gram / spreads.noise[:, None, None]
@@ -117,6 +128,9 @@ def fit(sums: Sums, groups: Array, spreads: VarianceComponents) -> tuple[Fit, Va
     deviations = _covariance_times(roots, moments - gram @ common)
     weights = sd * (common + deviations)
     weights[:, 0] += mean
+    # ln p(scores) = ½ moments · weights + ½ ln(det posterior covariance / det prior covariance) + a constant.
+    shrinkage = np.log(np.einsum("kii->ki", scaled)).sum() + np.log(shared_root.diagonal() / np.sqrt(shared)).sum()
+    log_likelihood = float(np.vecdot(moments, common + deviations).sum() / 2 + shrinkage)
 
     # MacKay's γ: how many weights the data have determined. One arm's worth of them goes to the shared ones.
     shared_gamma = np.bincount(group, 1 - (shared_root**2).sum(axis=0) / shared)
@@ -132,7 +146,8 @@ def fit(sums: Sums, groups: Array, spreads: VarianceComponents) -> tuple[Fit, Va
     averages = (np.vecdot(sums.gram[:, 0], weights) + 1e-9 * weights[:, 0]) / (sums.counts + 1e-9)
     roots *= sd
     coupling, usual = shared_root / own / sd, sums.gram[:, 0].sum(axis=0) / max(sums.counts.sum(), 1e-9)
-    return Fit(weights, roots, coupling, averages, learned.noise * variance, sums.counts.copy(), usual), learned
+    noise = learned.noise * variance
+    return Fit(weights, roots, coupling, averages, noise, sums.counts.copy(), usual, log_likelihood), learned
 
 
 def _next_spreads(groups: Array, squares: Array, gamma: Array, fading: float) -> Array:

@@ -13,7 +13,7 @@ from brigand.common.live.context.learning.regression import Fit
 from brigand.common.stats.evidence import Array
 
 
-class Assessment:
+class RecordConstants:
     # The log Bayes factor has a floor, so that a feature which comes to matter is soon heard. At the top it stays: once
     # each visitor gets the best arm, the rewards no longer show what the others would have done.
     LEAST_EVIDENCE, SETTLED = -1.5, 15.0
@@ -50,7 +50,7 @@ class Stretch(NamedTuple):
 
 
 @dataclass
-class Record:
+class TrackRecord:
     # The log Bayes factor for the context's telling anything of the reward.
     evidence: float
     # Σ level · (error² / noise - 1), and Σ level².
@@ -65,7 +65,7 @@ class Record:
 
     @property
     def settled(self) -> bool:
-        return bool(self.evidence >= Assessment.SETTLED)
+        return bool(self.evidence >= RecordConstants.SETTLED)
 
     @property
     def wander_variances(self) -> Array:
@@ -77,7 +77,7 @@ class Record:
 
         Clicks, revenue and latency vary more where they are higher, so the noise is taken to be linear in the level.
         """
-        weights = fit.level * self.noise_trend[0] / (self.noise_trend[1] + Assessment.LEVEL_SQUARES)
+        weights = fit.level * self.noise_trend[0] / (self.noise_trend[1] + RecordConstants.LEVEL_SQUARES)
         weights[0] += 1
         return np.asarray(weights)
 
@@ -87,13 +87,13 @@ class Record:
             return
         evidence = self.evidence + _log_bayes_factor(stretch, fit.averages, variance)
         if on_trial:
-            evidence = min(evidence, Assessment.MOST_ON_TRIAL)
-        elif self.evidence > Assessment.SOME_EVIDENCE:
+            evidence = min(evidence, RecordConstants.MOST_ON_TRIAL)
+        elif self.evidence > RecordConstants.SOME_EVIDENCE:
             # While each arm gets the visitors that suit it, its own average predicts as well as the context does. Its
             # mean over all visitors does not, but is easily beaten by chance, so it only holds the evidence up.
             held = self.evidence + _log_bayes_factor(stretch, fit.weights @ fit.usual, variance)
-            evidence = max(evidence, min(held, Assessment.HELD))
-        self.evidence = max(evidence, Assessment.LEAST_EVIDENCE)
+            evidence = max(evidence, min(held, RecordConstants.HELD))
+        self.evidence = max(evidence, RecordConstants.LEAST_EVIDENCE)
 
     def add(self, stretch: Stretch, fit: Fit) -> Array:
         """Returns the weights by which all arms have moved together."""
@@ -101,7 +101,7 @@ class Record:
         if (count := counts.sum()) < 1:
             return np.zeros(len(fit.usual))
         noise = max(squares.sum() / count, fit.noise.min())
-        self.noise_trend = Assessment.MEMORY * self.noise_trend + [
+        self.noise_trend = RecordConstants.MEMORY * self.noise_trend + [
             levels @ (squares / noise - counts),
             levels**2 @ counts,
         ]
@@ -114,10 +114,10 @@ class Record:
         # Over the noise, and by the errors' own squares where those say less (White, 1980).
         precisions = spreads / np.maximum(terms**2 @ squares / noise / spreads, 1)
         # A move counts for at most the noise, lest a backlog of rewards widen every interval for long.
-        beyond_chance = np.minimum(moves**2 / noise, 1) * precisions - Assessment.CHANCE
-        self.wander = Assessment.MEMORY * self.wander + [beyond_chance, precisions]
+        beyond_chance = np.minimum(moves**2 / noise, 1) * precisions - RecordConstants.CHANCE
+        self.wander = RecordConstants.MEMORY * self.wander + [beyond_chance, precisions]
         mean, slope = moves * (1 - 1 / (1 + self.wander_variances * precisions))
-        slope = np.clip(slope, *np.multiply([-1, 1], Assessment.MOST_SCALING * np.sqrt(noise)))
+        slope = np.clip(slope, *np.multiply([-1, 1], RecordConstants.MOST_SCALING * np.sqrt(noise)))
         moved = slope * fit.level
         moved[0] += mean - slope * centre
         return np.asarray(moved)
