@@ -276,6 +276,7 @@ class View(google.protobuf.message.Message):
     LACKS_UPDATE_FIELD_NUMBER: builtins.int
     ONLY_SUCCESSES_FIELD_NUMBER: builtins.int
     ALONE_FIELD_NUMBER: builtins.int
+    MACHINE_MEANS_FIELD_NUMBER: builtins.int
     now: builtins.float
     model: builtins.bytes
     """As LiveModel.view gives it."""
@@ -295,6 +296,10 @@ class View(google.protobuf.message.Message):
     def patch(self) -> global___Patch:
         """What has changed in that since the sender's revision."""
 
+    @property
+    def machine_means(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]:
+        """The sender's mean reward and the fleet's, if machines differ."""
+
     def __init__(
         self,
         *,
@@ -306,9 +311,10 @@ class View(google.protobuf.message.Message):
         lacks_update: builtins.bool = ...,
         only_successes: builtins.bool = ...,
         alone: builtins.bool = ...,
+        machine_means: collections.abc.Iterable[builtins.float] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["model", b"model", "news", b"news", "patch", b"patch", "revisions", b"revisions", "terms", b"terms"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["alone", b"alone", "lacks_update", b"lacks_update", "model", b"model", "news", b"news", "now", b"now", "only_successes", b"only_successes", "patch", b"patch", "revisions", b"revisions", "terms", b"terms"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["alone", b"alone", "lacks_update", b"lacks_update", "machine_means", b"machine_means", "model", b"model", "news", b"news", "now", b"now", "only_successes", b"only_successes", "patch", b"patch", "revisions", b"revisions", "terms", b"terms"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["news", b"news"]) -> typing.Literal["model", "patch"] | None: ...
 
 global___View = View

@@ -76,6 +76,7 @@ class AgentCore:
         winner = terms.winner if terms.HasField("winner") else None
         unusable = sorted({*terms.retired, *self.arms.left_out(terms)})
         has_arms = len(unusable) < len(definition.arms)
+        model.lacks_arms = len(unusable) > len(terms.retired)
         model.adopt(definition, unusable if has_arms else terms.retired, winner)
         self.arms.follow(model.names, definition.arms[:])
         self.active = dict.fromkeys(model.arms if has_arms else ())

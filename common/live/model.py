@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from brigand.common.live import records as formats
 from brigand.common.live.history import History
 from brigand.common.live.inference.allocation import Allocation
 from brigand.common.live.inference.delays import silent_reward
+from brigand.common.live.inference.machines import MachineOffsets, as_on_average
 from brigand.common.live.inference.pacing import Pacing
 from brigand.common.live.inference.scales import Scale, scale_for
 from brigand.common.live.inference.tracker import ChangeTracker
@@ -33,7 +35,7 @@ CLOCK_SLACK_S = 60.0
 
 
 class LiveModel(ArmSlots):
-    """Invariant: each tally added is in `_history`, and in just one of `_fresh`, `_waiting` and the tracker."""
+    """Invariant: each tally added is in `_history`, and in one of `machines`, `_fresh`, `_waiting` and the tracker."""
 
     def __init__(
         self,
@@ -45,6 +47,8 @@ class LiveModel(ArmSlots):
         super().__init__()
         self._uid: int | None = None
         self._now = 0.0
+        # Whether other Agents choose among arms that this one was not given, so that its decisions are restricted.
+        self.lacks_arms = False
         self.adopt(definition, retired, winner)
         self._restore(records)
 
@@ -64,6 +68,8 @@ class LiveModel(ArmSlots):
         self._viewed: Array | None = None
         self._fresh, self._waiting, self._journal = list[Tally](), list[Tally](), formats.Journal()
         self._last_shares = np.zeros(0)
+        # The server compares machines, and tells an Agent its mean reward and the fleet's if they differ.
+        self.machines, self.machine_means = MachineOffsets(), list[float]()
         self._restart(self._scale())
 
     def _scale(self) -> Scale:
@@ -100,21 +106,30 @@ class LiveModel(ArmSlots):
         """A delta from outside, if it could be true."""
         return decode_tally(data, self.slot_of_key, self.reward_model)
 
-    def add_deltas(self, deltas: Sequence[bytes], now: float) -> list[int]:
-        """Add them all or, if one could not be true, none. Returns the decisions in each."""
-        tally, decisions = decode_tallies(deltas, self.slot_of_key, self.reward_model)
-        self.add(tally.merged(tally.cells.time) if len(deltas) > 1 else tally, now)
-        return decisions
+    def add_deltas(self, deltas: Mapping[int, bytes], now: float) -> list[int]:
+        """Add each sender's or, if one could not be true, none. Returns the decisions in each."""
+        tally, delta_of_cell = decode_tallies([*deltas.values()], self.slot_of_key, self.reward_model)
+        self.add(tally, now, np.fromiter(deltas, np.uint64)[delta_of_cell] if len(deltas) > 1 else next(iter(deltas)))
+        return np.bincount(delta_of_cell, tally.cells.decisions * tally.raw, len(deltas)).astype(int).tolist()
 
-    def add(self, tally: Tally, now: float) -> None:
+    def add(self, tally: Tally, now: float, senders: Array | int | None = None) -> None:
+        """The server names the Agent that sent the tally, or each of its cells."""
         self._now = now
-        if len(tally):
-            if tally.table[0].max() > now + CLOCK_SLACK_S:
-                tally = tally.merged(np.minimum(tally.cells.time, now))
-            self.news += max(tally.sums[:2]) / max(self._history.sums[0], 1)
-            self._history.add(tally)
-            self._fresh.append(tally)
-            self._journal.add(tally)
+        if not len(tally):
+            return
+        if tally.table[0].max() > now + CLOCK_SLACK_S:
+            tally = replace(tally, table=np.vstack([np.minimum(tally.cells.time, now), tally.table[1:]]))
+        summed = tally.merged(tally.cells.time) if isinstance(senders, np.ndarray) else tally
+        self.news += max(summed.sums[:2]) / max(self._history.sums[0], 1)
+        self._history.add(summed)
+        self._journal.add(summed)
+        # Under a reward window all machines' traffic of one time is learned from together, so none can mislead.
+        if senders is not None and not self._window:
+            self.machines.add(tally, senders)
+        elif means := self.machine_means:
+            self._fresh.append(as_on_average(summed, means[0], means[1], self.reward_model))
+        else:
+            self._fresh.append(summed)
 
     def refresh(self, now: float) -> bool:
         """Look at what was added, and learn from it if it is much or surprising. True if policies are outdated."""
@@ -142,6 +157,7 @@ class LiveModel(ArmSlots):
         return self._pacing.review_s
 
     def _learn(self, now: float) -> None:
+        self._fresh.append(self.machines.take(now, self.reward_model))
         # What was looked at is calm, up to where a surprise began.
         cut = 1 if self._pacing.alarmed else len(self._waiting)
         calm, rest = Tally.joined(self._waiting[:cut]), Tally.joined([*self._waiting[cut:], *self._fresh])
@@ -180,7 +196,7 @@ class LiveModel(ArmSlots):
             if self.definition.settings.min_share or self._tracker.control >= 0:
                 floors = self.floors(slots)
                 shares = floors + max(1 - floors.sum(), 0) * shares
-        return Policy(slots, shares, describe_offer(self.keys[slots], shares) if restricted else b"")
+        return Policy(slots, shares, describe_offer(self.keys[slots], shares) if restricted or self.lacks_arms else b"")
 
     def eligible_slots(self, among: Iterable[str] | None = None) -> Array:
         return np.asarray(self._slots[self._active if among is None else self._eligible(among, self.definition.name)])

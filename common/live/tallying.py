@@ -114,8 +114,8 @@ def decode_tally(data: bytes, slot_of_key: dict[int, int], model: RewardModel) -
     return decode_tallies([data], slot_of_key, model)[0] if data else Tally.EMPTY
 
 
-def decode_tallies(deltas: Sequence[bytes], slot_of_key: dict[int, int], model: RewardModel) -> tuple[Tally, list[int]]:
-    """Their sum, and the decisions in each. Checking many at once takes little longer than checking one."""
+def decode_tallies(deltas: Sequence[bytes], slot_of_key: dict[int, int], model: RewardModel) -> tuple[Tally, Array]:
+    """All their cells, and the delta of each. Checking many at once takes little longer than checking one."""
     slots, tables, heads = [], [], []
     try:
         for data in deltas:
@@ -133,8 +133,7 @@ def decode_tallies(deltas: Sequence[bytes], slot_of_key: dict[int, int], model: 
     _check(table, named, lows, highs, model)
     table[1:3] += first_slot * (table[1:3] >= 0)
     tally = Tally(table, float(lows.min(initial=np.inf)), float(highs.max(initial=-np.inf)))
-    decisions = np.bincount(delta_of_cell, tally.cells.decisions * tally.raw, len(tables))
-    return tally.renumbered(np.array(slots, np.int64)), list(map(int, decisions.tolist()))
+    return tally.renumbered(np.array(slots, np.int64)), delta_of_cell
 
 
 def _check(table: Array, arms: Array, low: Array, high: Array, model: RewardModel) -> None:

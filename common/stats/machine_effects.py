@@ -16,6 +16,7 @@ from brigand.common.stats.packing import pack_rows, unpack_rows
 DEVIATIONS = 2.5
 # The variance within cells starts from that within arms, with the weight of this many pulls.
 BORROWED_PULLS = 4
+FADED_PULLS = 0.1
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,6 +58,22 @@ class EvidenceByAgent:
         cells = self._keys.searchsorted(keys)
         self.evidence[cells] = self.evidence[cells] + evidence
 
+    def fade(self, factor: float) -> None:
+        """Let all that it holds count for that much less. A cell that has next to nothing left goes."""
+        self.evidence = Evidence(*(factor * row for row in self.evidence.rows))
+        self._keep(self.evidence.pulls > FADED_PULLS)
+
+    def forget(self, ranks: list[int]) -> None:
+        self._keep(~np.isin(self.ranks, ranks))
+
+    def _keep(self, cells: Array) -> None:
+        if not cells.all():
+            self.evidence = self.evidence[cells]
+            self._index(self._keys[cells])
+
+    def pulls_by_rank(self) -> Array:
+        return np.bincount(self._machines, self.evidence.pulls)
+
     def compared(self, totals: Evidence) -> AdjustedEvidence:
         """`totals` is the cells' sum by arm.
 
@@ -94,7 +111,10 @@ class EvidenceByAgent:
     def _noise(self, totals: Evidence, weights: Array) -> float:
         """σ², of the arms that the offsets are learned from."""
         weights = np.bincount(self.arms, weights, len(totals))
-        repeats, m2 = (np.bincount(self.arms, row, len(totals)) for row in (self.evidence.pulls - 1, self.evidence.m2))
+        repeats, m2 = (
+            np.bincount(self.arms, row, len(totals))
+            for row in (np.maximum(self.evidence.pulls - 1, 0), self.evidence.m2)
+        )
         variances = (m2 + BORROWED_PULLS * totals.m2 / np.maximum(totals.pulls - 1, 1)) / (repeats + BORROWED_PULLS)
         rounding = (1e-13 * np.abs(totals.means).max()) ** 2
         return float(max(weights @ variances / weights.sum(), rounding, 1e-200))

@@ -180,7 +180,7 @@ class LiveCoordinator(Coordinator):
         if not all(reason in REFUSALS and count < 2**40 for reason, count in refusals):
             raise InputError("the delta was refused: its refusals have an unknown reason or impossible count")
         if tallies := {agent: tally for agent, delta in new.items() if (tally := delta.tally)}:
-            for agent, decisions in zip(tallies, self.live_model.add_deltas([*tallies.values()], now), strict=True):
+            for agent, decisions in zip(tallies, self.live_model.add_deltas(tallies, now), strict=True):
                 self.agents[agent].decisions += decisions
         for reason, count in refusals:
             self.live.refused[reason] += count
@@ -194,7 +194,7 @@ class LiveCoordinator(Coordinator):
                 self.changed.add(f"agent/{agent}")
             known.number, known.seen = max(known.number, delta.number), now
 
-    def redeem(self, rows: Iterable[bytes], now: float) -> None:
+    def redeem(self, rows: Iterable[bytes], now: float, sender: int = 0) -> None:
         """Take rewards by token: the first for each decision."""
         counted, pages, refused = [], self._changed_pages, self.live.refused
         low, high, uids, arms = self.model.low, self.model.high, (0, self.definition.uid), self.live_model.slot_of_key
@@ -213,11 +213,11 @@ class LiveCoordinator(Coordinator):
                 pages.add((issuer, serial // PAGE_BITS))
         self.changed.add("live")
         try:
-            self.live_model.add(self.live_model.tally(observed(counted, arms)), now)
+            self.live_model.add(self.live_model.tally(observed(counted, arms)), now, sender)
         except InputError:
             refused["invalid"] += len(counted)
 
-    def view(self, known: Revisions, server_keys: Sequence[SigningKey], now: float, view: View) -> None:
+    def view(self, known: Revisions, server_keys: Sequence[SigningKey], now: float, view: View, agent: int = 0) -> None:
         """Fill `view` with what an agent that has the `known` revisions lacks."""
         if server_keys is not self._server_keys:
             self._server_keys = server_keys
@@ -230,6 +230,8 @@ class LiveCoordinator(Coordinator):
             self._view = cached = View(revisions=revisions, only_successes=model.only_successes())
         view.CopyFrom(cached)
         view.now, view.lacks_update, view.alone = now, model.news > 0, len(self.agents) == 1
+        if means := model.machines.means_of(agent):
+            view.machine_means.extend(means)
         if known.terms != self._terms_revision:
             view.terms.CopyFrom(self.terms)
             view.model = views.view

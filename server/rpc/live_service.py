@@ -43,7 +43,7 @@ class LiveService:
             for group in update.token_rewards:
                 try:
                     touched.add(coordinator := await self._coordinator(group.experiment))
-                    coordinator.redeem(group.rows, time.time())
+                    coordinator.redeem(group.rows, time.time(), update.registration.agent)
                 except (NotFoundError, ConflictError):
                     answer.undeliverable += len(group.rows)
         for own, update, answer in senders:
@@ -55,7 +55,7 @@ class LiveService:
             self._count()
         for own, update, answer in senders:
             if update.HasField("known"):
-                own.view(update.known, self._signing_keys(), time.time(), answer.view)
+                own.view(update.known, self._signing_keys(), time.time(), answer.view, update.registration.agent)
         if len(touched) == 1:
             await self._committer.stored(touched.pop())  # Without the cost of a task.
         elif touched:

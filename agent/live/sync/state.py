@@ -107,6 +107,7 @@ class SyncStateMachine:
             core.clock_offset, core.sampler.expires = view.now - now, 0
         now += core.clock_offset
         core.only_successes, whole.now, whole.alone = view.only_successes, view.now, view.alone
+        core.model.machine_means = view.machine_means[:]
         if not view.WhichOneof("news"):
             return
         core.collect(now)

@@ -108,9 +108,9 @@ class ContextualModel(LiveModel):
         plain, rows = split_observations(observations, self.keys, self._sign, self._reward_window, labels)
         return joined_tally(super().tally(plain), rows)
 
-    def add(self, tally: Tally, now: float) -> None:
+    def add(self, tally: Tally, now: float, senders: Array | int | None = None) -> None:
         plain, rows = split_tally(tally)
-        super().add(plain, now)
+        super().add(plain, now, senders)
         if rows:
             self._current_learner().add(rows, now)
 
@@ -124,12 +124,12 @@ class ContextualModel(LiveModel):
         tally = super().decode(plain)
         return joined_tally(tally, checked_rows(rows, tally, self.reward_model, self._reward_window)) if rows else tally
 
-    def add_deltas(self, deltas: Sequence[bytes], now: float) -> list[int]:
-        if all(split_bytes(delta) == (b"", delta) for delta in deltas):
+    def add_deltas(self, deltas: Mapping[int, bytes], now: float) -> list[int]:
+        if all(split_bytes(delta) == (b"", delta) for delta in deltas.values()):
             return super().add_deltas(deltas, now)
-        tallies = list(map(self.decode, deltas))
-        for tally in tallies:
-            self.add(tally, now)
+        tallies = list(map(self.decode, deltas.values()))
+        for sender, tally in zip(deltas, tallies, strict=True):
+            self.add(tally, now, sender)
         return [tally.decisions for tally in tallies]
 
     def refresh(self, now: float) -> bool:
@@ -203,7 +203,7 @@ class ContextualModel(LiveModel):
             free, arms = self._weight * max(1 - float(floors.sum()), 0), numbers.tolist()
         if len(self._offers) >= MOST_OFFERS:
             self._offers = {}
-        eligible = eligible_entries(keys.tolist()) if among is not None and len(slots) < count else []
+        eligible = eligible_entries(keys.tolist()) if len(slots) < count or self.lacks_arms else []
         offer = PolicyBlend(slots.tolist(), arms, fixed.tolist(), free, framed(conditions, context=True), eligible)
         self._offers[among] = offer
         return offer
