@@ -1,7 +1,8 @@
-"""python -m benchmarks [PART ...] [--scenarios FOLDER]"""
+"""python -m benchmarks [PART[:FUNCTION] ...] [--scenarios FOLDER]"""
 
 import argparse
 import importlib
+import inspect
 import resource
 from pathlib import Path
 
@@ -26,5 +27,6 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     for part in arguments.parts or SPEED + (STATISTICS if arguments.scenarios else []):
-        figures = importlib.import_module(f"benchmarks.{part}").figures
-        figures(arguments.scenarios) if part in STATISTICS else figures()
+        module, _, name = part.partition(":")
+        function = getattr(importlib.import_module(f"benchmarks.{module}"), name or "figures")
+        function(arguments.scenarios) if "scenarios" in inspect.signature(function).parameters else function()

@@ -95,7 +95,7 @@ def learning(folder, url):
         )
 
 
-def figures(folder):
+def figures(scenarios):
     with brigand_server() as (data, _):
         header = ["Scenario", "Regret", "Errors ÷ LinUCB's", f"{FLEET} processes ÷ one", "Their decisions a second"]
-        table(f"Contexts, one Agent, mean of {RUNS} runs", header, learning(folder, data / "agent.url"))
+        table(f"Contexts, one Agent, mean of {RUNS} runs", header, learning(scenarios, data / "agent.url"))

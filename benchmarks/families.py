@@ -1,9 +1,5 @@
-"""What sharing a prior across tasks gains, risks and costs.
+"""What sharing a prior across tasks gains, risks and costs."""
 
-python -m benchmarks.families [--scenarios FOLDER] [--only SECTION]
-"""
-
-import argparse
 import csv
 import os
 import subprocess
@@ -175,26 +171,10 @@ def bulk(tasks: int = 50_000, series: int = 200) -> None:
     harness.table("Seconds a command, with 8 arms", ["Command", "Seconds"], rows)
 
 
-SECTIONS = {section.__name__: section for section in (drawn, misleading, cost, bulk)}
-
-
 def figures(scenarios: Path | None) -> None:
-    for section in SECTIONS.values():
-        section()
+    drawn()
+    misleading()
+    cost()
+    bulk()
     if scenarios:
         real_series(scenarios)
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--scenarios", type=Path, help="a folder with home-runs.csv and upworthy-1000.csv")
-    parser.add_argument("--only", choices=[*SECTIONS, "real_series"])
-    options = parser.parse_args()
-    if options.only == "real_series" and not options.scenarios:
-        parser.error("real_series needs --scenarios")
-    elif options.only == "real_series":
-        real_series(options.scenarios)
-    elif options.only:
-        SECTIONS[options.only]()
-    else:
-        figures(options.scenarios)

@@ -1,10 +1,5 @@
-"""Regret on the eight scenarios, and on other tables, beside the paper's schedule and a central sampler.
+"""Regret on the eight scenarios, and on other tables, beside the paper's schedule and a central sampler."""
 
-python -m benchmarks.regret [--scenarios FOLDER] [--only SECTION]
-"""
-
-import argparse
-from pathlib import Path
 from statistics import geometric_mean
 
 import numpy as np
@@ -151,22 +146,9 @@ def unequal_machines(runs=200):
     table(f"24 arms on unequal machines, {runs} runs", header, rows)
 
 
-SECTIONS = {section.__name__: section for section in (on_others, bad_runs, unequal_machines)}
-
-
 def figures(scenarios):
-    for section in SECTIONS.values():
-        section()
+    on_others()
+    bad_runs()
+    unequal_machines()
     if scenarios:
         on_scenarios(scenarios)
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--scenarios", type=Path, metavar="FOLDER")
-    parser.add_argument("--only", choices=[*SECTIONS, "on_scenarios"])
-    arguments = parser.parse_args()
-    if arguments.only == "on_scenarios":
-        on_scenarios(arguments.scenarios or parser.error("on_scenarios needs --scenarios"))
-    else:
-        SECTIONS[arguments.only]() if arguments.only else figures(arguments.scenarios)
