@@ -55,7 +55,7 @@ class BoundedRequests(HttpToolsProtocol):
         else:
             self._watcher = self.loop.call_later(min(left, REQUEST_S), self._watch)
 
-    def data_received(self, data: bytes) -> None:
+    def data_received(self, data: bytes | memoryview) -> None:
         self._cut_off_at = min(self._cut_off_at, self.loop.time() + REQUEST_S)
         if self._header_bytes is not None:
             self._header_bytes += len(data)

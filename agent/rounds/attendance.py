@@ -63,6 +63,6 @@ class _Attendance:
                     if notice.stop:
                         self._stop()
             except grpc.RpcError as failure:
-                if any(key == status.FROM_SERVER[0] for key, _ in failure.trailing_metadata() or ()):
+                if any(each.key == status.FROM_SERVER[0] for each in failure.trailing_metadata() or ()):
                     ending = status.CallStatus(failure.code().value[0], "", from_server=True)
                     raise ending.error(url, self._server) from None

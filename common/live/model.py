@@ -110,7 +110,7 @@ class LiveModel(ArmSlots):
         """Add each sender's or, if one could not be true, none. Returns the decisions in each."""
         tally, delta_of_cell = decode_tallies([*deltas.values()], self.slot_of_key, self.reward_model)
         self.add(tally, now, np.fromiter(deltas, np.uint64)[delta_of_cell] if len(deltas) > 1 else next(iter(deltas)))
-        return np.bincount(delta_of_cell, tally.cells.decisions * tally.raw, len(deltas)).astype(int).tolist()
+        return list(map(int, np.bincount(delta_of_cell, tally.cells.decisions * tally.raw, len(deltas)).tolist()))
 
     def add(self, tally: Tally, now: float, senders: Array | int | None = None) -> None:
         """The server names the Agent that sent the tally, or each of its cells."""

@@ -116,7 +116,7 @@ def decode_tally(data: bytes, slot_of_key: dict[int, int], model: RewardModel) -
 
 def decode_tallies(deltas: Sequence[bytes], slot_of_key: dict[int, int], model: RewardModel) -> tuple[Tally, Array]:
     """All their cells, and the delta of each. Checking many at once takes little longer than checking one."""
-    slots, tables, heads = [], [], []
+    slots, tables, heads = list[int](), [], []
     try:
         for data in deltas:
             arms = int.from_bytes(data[:8], "little")
