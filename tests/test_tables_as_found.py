@@ -215,7 +215,13 @@ def test_stored_numbers_are_never_ambiguous():
         (lambda: saved('{"arm": "a", "arm": "b"}', "t.jsonl"), "the same key twice"),
         (lambda: saved('{"arm": "\\ud83d"}', "t.jsonl"), "half of a Unicode character"),
         (lambda: saved("[" * 100_000, "t.jsonl"), "not valid JSON"),
+        (lambda: saved('```json\n{"arm": "a"}\n```', "t.jsonl"), "line 1: not valid JSON at '```json'"),
+        (lambda: saved('{"arm":\xa0"a"}', "t.jsonl"), "not valid JSON at '\\xa0"),
+        (lambda: saved('{"arm": "a"}\r{"arm": "b",}', "t.jsonl"), "line 2: not valid JSON"),
+        (lambda: saved('{"arm": "a", "mean": NaN}', "t.jsonl"), "column 'mean': the cell is NaN"),
+        (lambda: saved("arm\na\nb\0c"), "line 3: has a NUL character"),
         (lambda: saved("", "t.jsonl"), "is empty"),
+        (lambda: saved("", "t.xlsx"), "is empty"),
         (lambda: saved(USUAL, "t.xlsx"), "is not a workbook"),
         (lambda: workbook(Data=[]), "is empty"),
         (lambda: workbook(Data=[["arm", "mean"], [], ["a", "#DIV/0!"]]), "row 3, column 'mean': '#DIV/0!' is not"),
@@ -223,6 +229,11 @@ def test_stored_numbers_are_never_ambiguous():
 )
 def test_faults_of_other_formats_are_named(source, message):
     assert message in refusal(source())
+
+
+def test_a_spec_may_have_any_line_ends():
+    spec = saved("horizon = 200\rruns = 1\r[arms]\ra = 0.1\rb = 0.9\r", "spec.toml")
+    assert brigand.simulate(spec).best_found == 1
 
 
 def test_a_workbook_that_unpacks_past_the_limit_is_refused_unread(monkeypatch):

@@ -39,8 +39,7 @@ class DelimitedSheet(Sheet):
     def __init__(self, path: str | os.PathLike[str], score: HeaderScore) -> None:
         # The default would refuse a prompt of 128 KiB. The setting is the whole process's, so it is never lowered.
         csv.field_size_limit(max(csv.field_size_limit(), limits.MAX_TABLE_BYTES))
-        text = read_text(path)
-        self.origin, self._text = str(path), text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
+        self.origin, self._text = str(path), read_text(path)
         top = [line[0] for line in islice(_LINE.finditer(self._text), HEADER_SEARCH_ROWS)]
         readings = [reading for delimiter in _DELIMITERS if (reading := _reading(top, delimiter, score))]
         if not readings:

@@ -112,9 +112,11 @@ class Sheet:
 
     def cell_error(self, row: int, at: int, fault: str) -> InputError:
         """`fault` follows the cell's text. An empty cell has a fault of its own."""
-        cell = text_of(self.row(row)[1][at]).strip()
+        value = self.row(row)[1][at]
+        cell = text_of(value).strip()
         shown = cell if len(cell) <= 40 else cell[:40] + "..."
-        said = f"{shown!r} {fault}" if cell else "the cell is empty; fill it in or delete the row"
+        nothing = "NaN" if isinstance(value, float) else "empty"
+        said = f"{shown!r} {fault}" if cell else f"the cell is {nothing}; fill it in or delete the row"
         return InputError(f"{self.origin}, {self.place(row)}, column {self.titles[at]!r}: {said}")
 
 

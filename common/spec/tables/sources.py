@@ -79,7 +79,10 @@ def read_json(path: str | os.PathLike[str]) -> Iterator[tuple[int, Any]]:
                 json.dumps(value, ensure_ascii=False).encode()
         except (ValueError, RecursionError) as error:
             why = "it has half of a Unicode character" if isinstance(error, UnicodeError) else error
-            raise InputError(f"{path}, line {line}: not valid JSON ({why}); write one object on each line") from None
+            # Quoted, since the parser's words do not show a fence, a comment or an unseen character.
+            rest = text[error.pos : error.pos + 20].split("\n")[0] if isinstance(error, json.JSONDecodeError) else ""
+            fault = f"not valid JSON at {rest!r}" if rest else "not valid JSON"
+            raise InputError(f"{path}, line {line}: {fault} ({why}); write one object on each line") from None
         values.append((line, value))
     if len(values) == 1 and isinstance(values[0][1], list):
         return enumerate(values[0][1], 1)

@@ -42,15 +42,21 @@ def check_size(size: int, subject: str) -> None:
 
 
 def read_text(path: str | os.PathLike[str]) -> str:
-    """The text of a file in UTF-8, UTF-16 or Windows-1252, without its byte-order mark."""
+    """The text of a file in UTF-8, UTF-16 or Windows-1252, without its byte-order mark and with LF line ends."""
     # Names are not prose, and judged as prose they get the wrong encoding. A one-byte sample and no threshold leave
     # nothing to judge, so the first candidate that decodes the whole file wins.
     match = from_bytes(
         read_bytes(path), cp_isolation=_ENCODINGS, steps=1, chunk_size=1, threshold=math.inf, preemptive_behaviour=False
     ).best()
     fix = "save it as UTF-8 text (in a spreadsheet, as 'CSV UTF-8')"
-    if match is None or "\0" in (text := str(match)):
-        raise InputError(f"{path}: is not a text file, or is in an encoding that is not read; {fix}")
+    unread = "is not a text file, or is in an encoding that is not read"
+    if match is None:
+        raise InputError(f"{path}: {unread}; {fix}")
+    if "\r" in (text := str(match)):
+        text = text.replace("\r\n", "\n").replace("\r", "\n")
+    if (nul := text.find("\0")) >= 0:
+        line = text.count("\n", 0, nul) + 1
+        raise InputError(f"{path}, line {line}: has a NUL character; delete it. If the file {unread}, {fix}")
     if match.encoding == "cp1252" and (garbled := _NOT_WESTERN.search(text)):
         line = text.count("\n", 0, garbled.start()) + 1
         raise InputError(f"{path}, line {line}: the encoding is not UTF-8, and the text would be garbled; {fix}")

@@ -14,10 +14,14 @@ from brigand.common.errors import InputError
 from brigand.common.spec.tables.sheet import HEADER_SEARCH_ROWS, HeaderScore, Sheet, find_header, text_of, width_of
 from brigand.common.spec.tables.text import check_size, read_bytes
 
+_EMPTY = "is empty; start with a header such as arm and mean"
+
 
 def read_workbook(path: str | os.PathLike[str], score: HeaderScore) -> Sheet:
     """The visible sheet with the likeliest header; of equals, the one that was showing when the book was saved."""
-    file = io.BytesIO(read_bytes(path))
+    if not (data := read_bytes(path)):
+        raise InputError(f"{path}: {_EMPTY}")
+    file = io.BytesIO(data)
     try:
         # ZipFile never unpacks more than an entry declares.
         check_size(sum(entry.file_size for entry in ZipFile(file).infolist()), f"{path}: unpacked, it is")
@@ -39,7 +43,7 @@ def _best_sheet(path: str, book: Any, score: HeaderScore) -> Sheet:
             rank, at = find_header([_padded(cells, widest) for _, cells in top], score)
             readings.append(((rank[:2], page is book.active), page.title, top[at], chain(top[at + 1 :], rows)))
     if not readings:
-        raise InputError(f"{path}: is empty; start with a header such as arm and mean")
+        raise InputError(f"{path}: {_EMPTY}")
     _, title, (place, header), below = max(readings, key=lambda reading: reading[0])
     sheet = Sheet(path, (place, header), [(place, _padded(cells, len(header))) for place, cells in below])
     if len(readings) > 1:
