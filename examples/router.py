@@ -42,4 +42,5 @@ if __name__ == "__main__":
 
     for kind in found["kinds"]:
         print(f"{kind['arm']:>5} for {kind['share']:.0%} of prompts: {kind['features']}")
-    print(f"That gains {found['gain']['estimate']:.2f} a prompt over always using {found['best_single_arm']}.")
+    low, high = found["gain"]["interval"]
+    print(f"That gains {low:.2f} to {high:.2f} a prompt over always using {found['best_single_arm']}.")

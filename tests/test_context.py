@@ -1,10 +1,10 @@
 """Contexts, through the Agent."""
 
 import base64
+import functools
 import math
 import random
-import subprocess
-import sys
+import runpy
 from collections import Counter
 from decimal import Decimal
 from pathlib import Path
@@ -361,9 +361,11 @@ def test_a_fleet_learns_as_one_through_tokens_restarts_and_steering(server):
         assert agent.choose(context={"<device>": "<phone>"}).probability == 1
 
 
-def test_the_router_example_finds_a_model_for_each_kind_of_prompt():
-    printed = subprocess.check_output([sys.executable, Path(__file__).parents[1] / "examples/router.py"], text=True)
-    *kinds, last = printed.splitlines()
+def test_the_router_example_finds_a_model_for_each_kind_of_prompt(monkeypatch, capsys):
+    random.seed(1)
+    monkeypatch.setattr("brigand.Agent", functools.partial(Agent, seed=1, clock=lambda: 0))
+    runpy.run_path(str(Path(__file__).parents[1] / "examples/router.py"), run_name="__main__")
+    *kinds, last = capsys.readouterr().out.splitlines()
     assert {line.split()[0] for line in kinds if "'false'" in line} == {"small", "large"}
     assert [line.split()[0] for line in kinds if "'true'" in line].count("coder") >= 2
-    assert 0.08 < float(last.split()[2]) < 0.25
+    assert 0.05 < float(last.split()[2]) < 0.141 < float(last.split()[4]) < 0.3  # The true gain is 0.141.
