@@ -26,7 +26,11 @@ def test_a_spec_file_finds_its_table_and_flags_override_it(encoding):
     [
         ("agents = 2\nhorizn = 5\n", "spec.toml, line 2: unknown option 'horizn'; did you mean horizon?"),
         ("agents = 0\n", "spec.toml, line 1: agents is 0, but should be greater than or equal to 1"),
-        ("algorithm = pooled\n", "spec.toml: not valid TOML: Invalid value (at line 1, column 13); write each line"),
+        (
+            "algorithm = pooled\n",
+            "not valid TOML: Invalid value (at line 1, column 13), in 'algorithm = pooled'; write",
+        ),
+        ("seed = 1\nagents\xa0= 4\n", r"in 'agents\xa0= 4'"),
         ("", "spec.toml has no options"),
         ("arms = 'nowhere.csv'\n", "nowhere.csv"),
     ],

@@ -60,9 +60,10 @@ class Families:
         tables = read_arms(table, validated(Spec, {"columns": columns}).columns, needs_rates=False)
         origin = table if isinstance(table, str | os.PathLike) else "the table"
         if tables[0].task is None or tables[0].successes is None:
+            missing = "successes=TITLE,trials=TITLE" if tables[0].successes is None else "task=TITLE"
             raise InputError(
                 f"{origin}: a table of past experiments needs the columns task, arm, successes and trials; "
-                "if yours have other titles, say which is which, as in --columns task=Campaign"
+                f"add what is missing or, if it has another title, give that as --columns {missing}"
             )
         counts = Counter[str]()
         for history in _histories(_checked(name), [_task(past, origin) for past in tables]):

@@ -125,7 +125,10 @@ def _read_options(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
     try:
         typed = tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
-        raise InputError(f'{path}: not valid TOML: {error}; write each line as key = 1 or key = "text"') from None
+        place = re.search(r"at line (\d+)", str(error))
+        line = text.split("\n")[int(place[1]) - 1] if place else text.rstrip().rpartition("\n")[2]
+        advice = 'write each line as key = 1 or key = "text"'
+        raise InputError(f"{path}: not valid TOML: {error}, in {line[:80]!r}; {advice}") from None
     if not typed:
         raise InputError(f"{path} has no options; write some, as in agents = 4, or leave the file out")
     lines = {line.partition("=")[0].strip(" \t[]"): number for number, line in enumerate(text.splitlines(), 1)}
