@@ -21,7 +21,7 @@ from test_transports import nginx  # noqa: F401
 import brigand
 from brigand.common.algorithms.search.paired import CaseRewards, PairedFit
 from brigand.common.algorithms.search.planner import ArmBudgets, Planner
-from brigand.common.algorithms.search.stopping import Doubts, log_likelihood_ratios
+from brigand.common.algorithms.search.stopping import SensitivityInputs, log_likelihood_ratios
 from brigand.common.stats.evidence import Evidence
 from brigand.common.stats.reward_models import Bounded, Gaussian
 from brigand.lab import saved_runs
@@ -113,14 +113,14 @@ def test_a_steady_lead_is_not_trusted_until_rare_disasters_would_have_shown(met,
     planner, given = Planner(definition_of(62, cases=list(range(1000)))), np.full(62, met)
     fit = fit_of(planner.model, rewards, given)
     standing = ArmBudgets(np.ones(62, bool), given, 1000 - given)
-    assert planner.plan(fit.evidence, standing, 100, fit, Doubts(0, 1, None)).sure == sure
+    assert planner.plan(fit.evidence, standing, 100, fit, SensitivityInputs(0, 1, None)).sure == sure
 
 
 @pytest.mark.parametrize(("worst_seen", "sure"), [(-1, True), (-100, False)])
 def test_a_gaussian_search_fears_of_its_leader_what_any_arm_has_shown(worst_seen, sure):
     planner, pulls = Planner(definition_of(2, reward="gaussian", stop_at=0.95)), np.full(2, 300.0)
     evidence, standing = Evidence(pulls, pulls * [0, 0.5], pulls), ArmBudgets(pulls > 0, pulls, pulls)
-    assert planner.plan(evidence, standing, 10, None, Doubts(worst_seen, 3, None)).sure == sure
+    assert planner.plan(evidence, standing, 10, None, SensitivityInputs(worst_seen, 3, None)).sure == sure
 
 
 def test_a_rare_prize_on_few_cases_is_seldom_missed():

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from brigand.common.algorithms.search.stopping import Doubts, rare_outcomes
+from brigand.common.algorithms.search.stopping import SensitivityInputs, rare_outcomes
 from brigand.common.stats.evidence import Array, Evidence
 from brigand.common.stats.reward_models import Bounded, RewardModel
 
@@ -67,9 +67,9 @@ class PairedFit:
         self._noise, self.errors = noise, noise * unseen / met
         self.evidence = self._equivalent(self.errors)
 
-    def cautious_evidence(self, chosen: Array, doubts: Doubts) -> Evidence:
+    def cautious_evidence(self, chosen: Array, sensitivity: SensitivityInputs) -> Evidence:
         """As if one case in the next n, n being those met, could be a chosen arm's worst or another arm's best."""
-        met, reach = np.maximum(self.raw.pulls, 1), rare_outcomes(self._model, self.means, chosen, doubts)
+        met, reach = np.maximum(self.raw.pulls, 1), rare_outcomes(self._model, self.means, chosen, sensitivity)
         return self._equivalent(np.maximum(self.errors, (reach / met) ** 2 * (1 - met / self.cases)))
 
     @property

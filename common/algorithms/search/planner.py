@@ -7,7 +7,7 @@ import numpy as np
 
 from brigand.common.algorithms.search.paired import PairedFit
 from brigand.common.algorithms.search.stopping import (
-    Doubts,
+    SensitivityInputs,
     beaten_together,
     log_likelihood_ratios,
     rare_outcomes,
@@ -125,9 +125,9 @@ class Planner:
         standing: ArmBudgets,
         size: float,
         fit: PairedFit | None = None,
-        doubts: Doubts | None = None,
+        sensitivity: SensitivityInputs | None = None,
     ) -> Plan:
-        """About `size` pulls. With cases, `evidence` is the `fit`'s. Only simulated pulls leave no `doubts`."""
+        """About `size` pulls. With cases, `evidence` is the `fit`'s. Only simulated pulls leave no `sensitivity`."""
         usable, given, room = standing.usable, standing.given, standing.room
         posterior, made = self.posterior(evidence), fit.raw.pulls if fit else evidence.pulls
         # Every arm is tried before any is favoured.
@@ -136,7 +136,7 @@ class Planner:
             return Plan(owed)
         top, contenders = self._best_first(posterior.mean, usable & (made > 0))[: self.top], usable
         if 0 < len(top) == min(self.top, usable.sum()) and (self.settings.HasField("stop_at") or fit):
-            contenders = usable & ~self._ruled_out(evidence, top, fit, doubts)
+            contenders = usable & ~self._ruled_out(evidence, top, fit, sensitivity)
             if contenders.sum() == len(top):
                 if (owed := np.clip(self._least_to_stop(top, usable) - given, 0, room) * usable).any():
                     return Plan(owed)
@@ -179,15 +179,17 @@ class Planner:
         pulls[arms] = _water_fill(standing.given[arms], pace[arms], size)
         return pulls
 
-    def _ruled_out(self, evidence: Evidence, top: Array, fit: PairedFit | None, doubts: Doubts | None) -> Array:
+    def _ruled_out(
+        self, evidence: Evidence, top: Array, fit: PairedFit | None, sensitivity: SensitivityInputs | None
+    ) -> Array:
         """The arms that every arm of the top beats."""
         model, tolerance = self.model, self.settings.tolerance
         confidence = self.settings.stop_at or SearchConstants.CONTENDER_CONFIDENCE
         needed = threshold(confidence, (fit.raw if fit else evidence).pulls.sum())
-        if doubts and fit:
-            evidence = fit.cautious_evidence(top, doubts)
-        elif doubts and isinstance(model, Gaussian):  # The test for bounded rewards allows for any in the range.
-            reach = rare_outcomes(model, evidence.means, top, doubts)
+        if sensitivity and fit:
+            evidence = fit.cautious_evidence(top, sensitivity)
+        elif sensitivity and isinstance(model, Gaussian):  # The test for bounded rewards allows for any in the range.
+            reach = rare_outcomes(model, evidence.means, top, sensitivity)
             evidence = Evidence(evidence.pulls, evidence.total, np.maximum(evidence.m2, reach * reach))
         out = np.ones(len(evidence), bool)
         for chosen in top.tolist():
@@ -195,8 +197,8 @@ class Planner:
             out &= ratios > needed
             if fit and (out & (ratios < 10 * needed)).any():
                 out &= ratios > needed * fit.misfit(chosen)
-            if doubts and doubts.second_reading:
-                ratios = log_likelihood_ratios(model, doubts.second_reading, chosen, tolerance)
+            if sensitivity and sensitivity.second_reading:
+                ratios = log_likelihood_ratios(model, sensitivity.second_reading, chosen, tolerance)
                 ratios[top] = np.inf
                 out &= beaten_together(ratios, confidence)
         out[top] = False

@@ -17,7 +17,7 @@ from brigand.common.stats.posteriors import bernoulli_kl
 from brigand.common.stats.reward_models import Bounded, RewardModel
 
 
-class Doubts(NamedTuple):
+class SensitivityInputs(NamedTuple):
     """What the evidence of real calls does not show."""
 
     # The least and the most that a reward can be or, with no range, has been.
@@ -27,13 +27,13 @@ class Doubts(NamedTuple):
     second_reading: Evidence | None
 
 
-def rare_outcomes(model: RewardModel, means: Array, chosen: Array, doubts: Doubts) -> Array:
+def rare_outcomes(model: RewardModel, means: Array, chosen: Array, sensitivity: SensitivityInputs) -> Array:
     """How far from its mean an outcome could be that an arm has yet to show: a chosen arm's worst, or another's best.
 
     With the variance that one such outcome would add, a test at three standard errors keeps to the rule of three.
     """
     falls = np.isin(np.arange(len(means)), chosen) != model.minimize
-    return np.where(falls, means - doubts.low, doubts.high - means)
+    return np.where(falls, means - sensitivity.low, sensitivity.high - means)
 
 
 def beaten_together(ratios: Array, confidence: float) -> Array:

@@ -15,7 +15,7 @@ from brigand.common.live import CLEAR_WINNER
 from brigand.common.live.context.encoding import MAX_CONTEXT_ARMS, Encoder, Entries, Labels, eligible_entries, pack
 from brigand.common.live.context.learning.learner import ContextLearner
 from brigand.common.live.context.learning.policy import ContextPolicy
-from brigand.common.live.context.segments import Doubts
+from brigand.common.live.context.segments import RewardUncertainty
 from brigand.common.live.context.summary import Summary
 from brigand.common.live.context.table import decode_table
 from brigand.common.live.context.tallying import (
@@ -259,12 +259,12 @@ class ContextualModel(LiveModel):
         key = learner, learner.revision, labels
         if self._summarized is None or self._summarized[0] != key:
             arms = [self.names[self.slot_of_key[key]] for key in learner.known.arms.tolist()]
-            self._summarized = key, Summary(learner, labels, self.definition, arms, self._doubts(learner))
+            self._summarized = key, Summary(learner, labels, self.definition, arms, self._uncertainty(learner))
         return self._summarized[1]
 
-    def _doubts(self, learner: ContextLearner) -> Doubts:
+    def _uncertainty(self, learner: ContextLearner) -> RewardUncertainty:
         slots, (least, greatest) = [self.slot_of_key[key] for key in learner.known.arms.tolist()], self.extremes
-        return Doubts(
+        return RewardUncertainty(
             prize=greatest - least,
             tail=self._tail(learner),
             to_come=self.rewards_to_come()[slots],

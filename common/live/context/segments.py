@@ -30,7 +30,7 @@ class ReportConstants:
     KINDS, KIND_FEATURES, RANGES = 12, 2, 3
 
 
-class Doubts(NamedTuple):
+class RewardUncertainty(NamedTuple):
     # How far apart the least and the greatest reward have been.
     prize: float
     # As `ContextPolicy` has it.
@@ -81,9 +81,9 @@ class ContextReport(TypedDict):
 class ContextSample:
     """Recent visitors, with what each arm is expected to score for each of them."""
 
-    def __init__(self, learner: ContextLearner, labels: Labels, doubts: Doubts) -> None:
+    def __init__(self, learner: ContextLearner, labels: Labels, uncertainty: RewardUncertainty) -> None:
         self._known, self._fit = known, fit = learner.known, learner.fit
-        self._learner, self._labels, self._doubts = learner, labels, doubts
+        self._learner, self._labels, self._uncertainty = learner, labels, uncertainty
         sample, visits = known.sample, known.sample.visits() + 1e-9
         self._drawn = drawn = (visits.cumsum() / visits.sum()).searchsorted(
             (np.arange(ReportConstants.VISITORS) + 0.5) / ReportConstants.VISITORS
@@ -109,13 +109,13 @@ class ContextSample:
         usual = np.tile(self._noisy.mean(axis=0), (len(self._known.arms), 1))
         deviations = self.scores - self.scores.mean(axis=0)
         sampling = deviations.T @ deviations / len(deviations) / self._visits
-        covariance = self._covariance(usual, ReportConstants.WANDER_OF_MEANS, prize=self._doubts.prize)
+        covariance = self._covariance(usual, ReportConstants.WANDER_OF_MEANS, prize=self._uncertainty.prize)
         return self.scores.mean(axis=0), covariance + sampling
 
     def shares(self) -> tuple[Array, float]:
         """Each arm's mean probability, and the mean score that the policy gets."""
         shares, sample = np.zeros(len(self._known.arms)), self._known.sample
-        policy, score = self._learner.policy(self._doubts.tail), 0.0
+        policy, score = self._learner.policy(self._uncertainty.tail), 0.0
         for visitor in range(0, ReportConstants.VISITORS, ReportConstants.VISITORS // ReportConstants.SHARES_VISITORS):
             arms = np.flatnonzero(self.eligible[visitor])
             odds = np.array(policy.odds(unpack(sample.contexts[self._drawn[visitor]]), arms.tolist()))
@@ -148,11 +148,11 @@ class ContextSample:
         variances = covariance.diagonal()
         # One reward moves a mean by prize / n, and n is noise / variance. Context and noise account for the rest, but
         # not for a tail: an outlier that the fit has taken for the context's doing is still one.
-        beyond = np.maximum(prize - np.ptp(self.scores) - 4 * np.sqrt(fit.noise), self._doubts.tail / 2)
+        beyond = np.maximum(prize - np.ptp(self.scores) - 4 * np.sqrt(fit.noise), self._uncertainty.tail / 2)
         prizes = np.minimum(ReportConstants.PRIZES * beyond * variances / fit.noise, beyond / 2)
-        late = self._doubts.to_come * np.vecdot(columns, fit.weights) * ReportConstants.LATE
+        late = self._uncertainty.to_come * np.vecdot(columns, fit.weights) * ReportConstants.LATE
         wander = fit.noise * (self._known.record.wander_variances @ np.square([columns[:, 0], columns @ fit.level]))
-        wander *= wander_shares[self._doubts.levelled]
+        wander *= wander_shares[self._uncertainty.levelled]
         return np.asarray(covariance + np.diag(prizes**2 + late**2 + wander))
 
     def _best(self, scores: Array) -> Array:
@@ -161,8 +161,8 @@ class ContextSample:
     def _challengers(self, rivals: Array) -> Array:
         """For each visitor, the best arm if all doubts were settled against this rival."""
         deviations = np.array([np.linalg.norm(self._noisy @ root.T, axis=1) for root in self._fit.roots]).T
-        deviations *= 1 + self._doubts.tail * deviations / self._fit.noise
-        deviations += ReportConstants.LATE * self._doubts.to_come * np.abs(self.scores)
+        deviations *= 1 + self._uncertainty.tail * deviations / self._fit.noise
+        deviations += ReportConstants.LATE * self._uncertainty.to_come * np.abs(self.scores)
         deviations[np.arange(len(rivals)), rivals] *= -1
         return self._best(self.scores + ReportConstants.HOPE * deviations)
 
@@ -174,7 +174,7 @@ class ContextSample:
         gains = self.scores[visitors, leaders] - self.scores[visitors, rivals]
         # Bounded rewards hide no prize, and an arm that always fails is tried too seldom to rule one out.
         covariance = self._covariance(
-            contrast, ReportConstants.WANDER_OF_GAINS, prize=self._doubts.prize * (not self._doubts.bounded)
+            contrast, ReportConstants.WANDER_OF_GAINS, prize=self._uncertainty.prize * (not self._uncertainty.bounded)
         )
         return float(gains.mean()), float(np.sqrt(covariance.sum() + gains.var() / self._visits))
 

@@ -12,7 +12,7 @@ from brigand.common.live.context.encoding import Labels
 from brigand.common.live.context.learning.blas import one_blas_thread
 from brigand.common.live.context.learning.learner import ContextLearner
 from brigand.common.live.context.learning.track_record import RecordConstants
-from brigand.common.live.context.segments import ContextSample, Doubts, ScoreToReward
+from brigand.common.live.context.segments import ContextSample, RewardUncertainty, ScoreToReward
 from brigand.common.results_builder import Estimates
 from brigand.common.stats.evidence import Array, Evidence
 from brigand.common.stats.reward_models import reward_model
@@ -31,7 +31,12 @@ class Summary:
 
     @one_blas_thread()
     def __init__(
-        self, learner: ContextLearner, labels: Labels, definition: Definition, arms: list[str], doubts: Doubts
+        self,
+        learner: ContextLearner,
+        labels: Labels,
+        definition: Definition,
+        arms: list[str],
+        uncertainty: RewardUncertainty,
     ) -> None:
         known, fit, model = learner.known, learner.fit, reward_model(definition.settings)
         sign = -1 if model.minimize else 1
@@ -41,7 +46,7 @@ class Summary:
         self._units = ScoreToReward(sign * known.silence, sign, model.low, model.high)
         self.informative, self._weight = bool(known.record.evidence > RecordConstants.SOME_EVIDENCE), learner.weight
 
-        audience = ContextSample(learner, labels, doubts)
+        audience = ContextSample(learner, labels, uncertainty)
         self.context = audience.facts(arms, self._units, adjusted=self.informative)
         self._scores, self._covariance = audience.arm_scores()
         self._noise, self._pulled = fit.noise, fit.counts > 0

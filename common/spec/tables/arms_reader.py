@@ -14,7 +14,7 @@ from brigand.common.spec.tables.groups import Groups
 from brigand.common.spec.tables.roles import Roles, header_score
 from brigand.common.spec.tables.sheet import Column
 from brigand.common.spec.tables.sources import Source, open_sheet, tell
-from brigand.common.spec.tables.values import Floats, Indices, Values
+from brigand.common.spec.tables.values import ColumnParser, Floats, Indices
 
 _NUMBERS = ("mean", "sd", "successes", "trials")
 _TOTALS = re.compile(r"(?:grand )?totals?(?::.*)?|--", re.IGNORECASE)
@@ -27,7 +27,7 @@ class ArmsReader:
     def __init__(self, source: Source, given: Mapping[str, str], *, needs_rates: bool, real: bool) -> None:
         self._sheet = sheet = open_sheet(source, header_score(given))
         self._roles = roles = Roles(sheet, given, numbers=not real)
-        self._values, self._needs_rates = Values(sheet, roles), needs_rates
+        self._values, self._needs_rates = ColumnParser(sheet, roles), needs_rates
         self._prefetch()
         if "task" not in roles and len((cells := sheet.column(roles["arm"])).values) > limits.MAX_ARMS:
             raise self._too_many_arms(int(np.argmax(cells.codes == limits.MAX_ARMS)))

@@ -33,7 +33,7 @@ def _stripped(cell: str) -> str:
     return cell if isinstance(cell, NumericCellText) else cell.strip()
 
 
-class Values:
+class ColumnParser:
     def __init__(self, sheet: Sheet, roles: Roles) -> None:
         self._sheet, self._roles = sheet, roles
 

@@ -10,7 +10,7 @@ from brigand.common import limits
 from brigand.common.algorithms.search.paired import CaseRewards, PairedFit
 from brigand.common.algorithms.search.planner import ArmBudgets, Plan, Planner
 from brigand.common.algorithms.search.schedule import CaseOrder, NoCases
-from brigand.common.algorithms.search.stopping import Doubts
+from brigand.common.algorithms.search.stopping import SensitivityInputs
 from brigand.common.results import Result
 from brigand.common.results_builder import Estimates
 from brigand.common.stats.evidence import Array, Evidence
@@ -181,20 +181,20 @@ class SearchCoordinator(CallsCoordinator):
         gone = self.spent + dispatcher.outstanding - self.calls.first_row
         standing = ArmBudgets(usable, order.given, room, gone / max(gone + min(left, order.room.sum()), 1))
         self._plan = self.planner.plan(
-            fit.evidence if fit else self.comparable(), standing, size, fit, self._doubts(fit)
+            fit.evidence if fit else self.comparable(), standing, size, fit, self._sensitivity(fit)
         )
         self._planned_at = len(self.log)
         if (wanted := self._plan.pulls) is None or left <= 0:
             return np.zeros(len(usable), np.int64)
         return apportion(wanted / wanted.sum(), min(max(round(wanted.sum()), 1), left), self._rng)
 
-    def _doubts(self, fit: PairedFit | None) -> Doubts | None:
+    def _sensitivity(self, fit: PairedFit | None) -> SensitivityInputs | None:
         if self.log.calls == len(self.log.causes):
             return None
         if fit:
-            return Doubts(*self.extremes(), fit.rerun_evidence if fit.noisy else None)
+            return SensitivityInputs(*self.extremes(), fit.rerun_evidence if fit.noisy else None)
         rates = self.failure_rates()
-        return Doubts(*self.extremes(), rates.counted(self.totals) if rates and not rates.differ else None)
+        return SensitivityInputs(*self.extremes(), rates.counted(self.totals) if rates and not rates.differ else None)
 
     def _enqueue(self, counts: Array) -> None:
         """Arms advance together, in random turns, so that neither an agent nor a step that is cut short favours any."""

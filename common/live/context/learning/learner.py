@@ -12,7 +12,7 @@ from brigand.common.live.context.learning.learner_state import CHANGE, LearnerSt
 from brigand.common.live.context.learning.policy import ContextPolicy
 from brigand.common.live.context.learning.regression import Fit, VarianceComponents, fit
 from brigand.common.live.context.learning.sums import Sums
-from brigand.common.live.context.learning.track_record import RecordConstants, Stretch
+from brigand.common.live.context.learning.track_record import HoldoutBatch, RecordConstants
 from brigand.common.live.context.table import MOST_LABELS, RewardsByContext, merged
 from brigand.common.live.tally import TICK_S
 from brigand.common.stats.evidence import Array
@@ -200,22 +200,22 @@ class ContextLearner:
         arms = self.numbers_of(rows["arm"])
         return arms, (keys[arms] == rows["arm"]) & (rows["period"] > self.known.detector.ignored_until[arms])
 
-    def _stretch(self, table: RewardsByContext, columns: Array) -> Stretch:
+    def _holdout(self, table: RewardsByContext, columns: Array) -> HoldoutBatch:
         (arms, wanted), contexts = self._arms_of(table), table.rows["context"]
         counts, totals, squares = np.array(table.scores(self.known.silence)) * wanted
         predicted, levels = (columns @ self.fit.weights.T)[contexts, arms], (columns @ self.fit.level)[contexts]
-        return Stretch(arms, counts, totals, squares, predicted, levels)
+        return HoldoutBatch(arms, counts, totals, squares, predicted, levels)
 
     @one_blas_thread()
     def _detect(self, table: RewardsByContext, now: float) -> Change | None:
         detector, columns = self.known.detector, self.known.basis.columns(table)
-        stretch, doubt = self._stretch(table, columns), np.zeros(len(table))
-        for arm in set(stretch.arms.tolist()):
-            rows = np.flatnonzero(stretch.arms == arm)
+        holdout, doubt = self._holdout(table, columns), np.zeros(len(table))
+        for arm in set(holdout.arms.tolist()):
+            rows = np.flatnonzero(holdout.arms == arm)
             spread = columns[table.rows["context"][rows]] @ self.fit.roots[arm].T
             doubt[rows] = np.sqrt(np.vecdot(spread, spread))
-        errors = np.array([stretch.counts, *stretch.errors(stretch.predicted), stretch.counts * doubt])
-        detector.add(stretch.arms, errors, table.rows["period"], int(period_of(np.array(now), self._window)))
+        errors = np.array([holdout.counts, *holdout.errors(holdout.predicted), holdout.counts * doubt])
+        detector.add(holdout.arms, errors, table.rows["period"], int(period_of(np.array(now), self._window)))
         scores = detector.scores(self.fit)
         self.probes = detector.probes(scores)
         return detector.change(scores, self.fit)
@@ -240,10 +240,10 @@ class ContextLearner:
     def _take_in(self, table: RewardsByContext, *, steady: bool) -> None:
         known, columns = self.known, self.known.basis.columns(table)
         if known.basis_outcomes:
-            stretch = self._stretch(table, columns)
-            known.record.weigh(stretch, self.fit, known.sums.variance, on_trial=self._on_trial)
+            holdout = self._holdout(table, columns)
+            known.record.weigh(holdout, self.fit, known.sums.variance, on_trial=self._on_trial)
             # The errors for an arm that is hardly known are only ignorance.
-            moved = known.record.add(stretch.only(known.sums.raw[stretch.arms, 0] >= LearnerConstants.TRIAL), self.fit)
+            moved = known.record.add(holdout.only(known.sums.raw[holdout.arms, 0] >= LearnerConstants.TRIAL), self.fit)
             # Under a window, decisions and their rewards may come in different stretches, and in either order.
             if steady and not self._window and moved.any():
                 self._move_level(moved)

@@ -1,6 +1,6 @@
-"""What the errors of a fit show, on a stretch of traffic that it has not seen.
+"""What the errors of a fit show, on a holdout of traffic that it has not seen.
 
-The policy is fixed within a stretch, so what all arms' errors there have in common is the doing of the time of day and
+The policy is fixed within a holdout, so what all arms' errors there have in common is the doing of the time of day and
 not of any arm.
 """
 
@@ -20,17 +20,17 @@ class RecordConstants:
     # After its trial the context has no say below the first of these, and all from the second.
     SOME_EVIDENCE, FULL_EVIDENCE = 0.5, 2.5
     HELD, MOST_ON_TRIAL = 4.0, 10.0
-    # Each stretch keeps this share of the sums of those before.
+    # Each holdout keeps this share of the sums of those before.
     MEMORY = 0.8
     # The noise's slope leans on 0 with the say of this Σ level².
     LEVEL_SQUARES = 5.0
     # The level is taken to wander only so far as its squared errors are over this many times what chance gives.
     CHANCE = 3.0
-    # One stretch scales the differences in level by at most this share.
+    # One holdout scales the differences in level by at most this share.
     MOST_SCALING = 0.5
 
 
-class Stretch(NamedTuple):
+class HoldoutBatch(NamedTuple):
     """By row: the arm, the outcomes, Σ score, Σ score², the prediction, and `Fit.level` of the context."""
 
     arms: Array
@@ -40,8 +40,8 @@ class Stretch(NamedTuple):
     predicted: Array
     levels: Array
 
-    def only(self, rows: Array) -> "Stretch":
-        return Stretch(*(column[rows] for column in self))
+    def only(self, rows: Array) -> "HoldoutBatch":
+        return HoldoutBatch(*(column[rows] for column in self))
 
     def errors(self, predicted: Array) -> tuple[Array, Array]:
         """Each row's Σ error and Σ error²."""
@@ -69,7 +69,7 @@ class TrackRecord:
 
     @property
     def wander_variances(self) -> Array:
-        """From one stretch to the next, of the common error's mean and slope, over the noise."""
+        """From one holdout to the next, of the common error's mean and slope, over the noise."""
         return np.asarray(np.maximum(self.wander[0], 0) / (self.wander[1] + 1e-9))
 
     def noisiness(self, fit: Fit) -> Array:
@@ -81,23 +81,23 @@ class TrackRecord:
         weights[0] += 1
         return np.asarray(weights)
 
-    def weigh(self, stretch: Stretch, fit: Fit, variance: float, *, on_trial: bool) -> None:
-        """Add the stretch's evidence that the context tells anything."""
+    def weigh(self, holdout: HoldoutBatch, fit: Fit, variance: float, *, on_trial: bool) -> None:
+        """Add the holdout's evidence that the context tells anything."""
         if self.settled:
             return
-        evidence = self.evidence + _log_bayes_factor(stretch, fit.averages, variance)
+        evidence = self.evidence + _log_bayes_factor(holdout, fit.averages, variance)
         if on_trial:
             evidence = min(evidence, RecordConstants.MOST_ON_TRIAL)
         elif self.evidence > RecordConstants.SOME_EVIDENCE:
             # While each arm gets the visitors that suit it, its own average predicts as well as the context does. Its
             # mean over all visitors does not, but is easily beaten by chance, so it only holds the evidence up.
-            held = self.evidence + _log_bayes_factor(stretch, fit.weights @ fit.usual, variance)
+            held = self.evidence + _log_bayes_factor(holdout, fit.weights @ fit.usual, variance)
             evidence = max(evidence, min(held, RecordConstants.HELD))
         self.evidence = max(evidence, RecordConstants.LEAST_EVIDENCE)
 
-    def add(self, stretch: Stretch, fit: Fit) -> Array:
+    def add(self, holdout: HoldoutBatch, fit: Fit) -> Array:
         """Returns the weights by which all arms have moved together."""
-        counts, levels, (errors, squares) = stretch.counts, stretch.levels, stretch.errors(stretch.predicted)
+        counts, levels, (errors, squares) = holdout.counts, holdout.levels, holdout.errors(holdout.predicted)
         if (count := counts.sum()) < 1:
             return np.zeros(len(fit.usual))
         noise = max(squares.sum() / count, fit.noise.min())
@@ -123,12 +123,12 @@ class TrackRecord:
         return np.asarray(moved)
 
 
-def _log_bayes_factor(stretch: Stretch, means: Array, variance: float) -> float:
+def _log_bayes_factor(holdout: HoldoutBatch, means: Array, variance: float) -> float:
     """Prequential (Dawid, 1984), of the regression against these means of the arms.
 
     The noise is taken to be the variance of all scores, or either's errors if larger: a run of successes does not show
     that there is none, and an outlier or an outage is no evidence.
     """
-    squares = stretch.errors(stretch.predicted)[1], stretch.errors(means[stretch.arms])[1]
-    counts, own, plain = (np.bincount(stretch.arms, each, len(means)) for each in (stretch.counts, *squares))
+    squares = holdout.errors(holdout.predicted)[1], holdout.errors(means[holdout.arms])[1]
+    counts, own, plain = (np.bincount(holdout.arms, each, len(means)) for each in (holdout.counts, *squares))
     return float(((plain - own) / np.maximum(np.maximum(own, plain) / np.maximum(counts, 1), variance)).sum() / 2)
