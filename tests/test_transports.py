@@ -1,8 +1,10 @@
-"""A connection: through a proxy, over a slow link, and from several threads."""
+"""A connection: through a proxy, over a slow link, and from several threads and processes."""
 
 import shutil
 import signal
 import socket
+import subprocess
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -94,6 +96,39 @@ def test_a_call_that_is_held_holds_up_no_other_and_ends_for_good_when_the_connec
         with pytest.raises(brigand.UnavailableError):
             held.result(60)
         assert connection.call(methods.LIST, ListRequest()).entries
+
+
+FORKS = """
+import os, socket, sys, threading
+import brigand
+from brigand.common.rpc import http2
+
+client, exchange, used = brigand.Client(sys.argv[1]), http2.Session.exchange, []
+held = threading.Event()
+
+def noted(session, *arguments):
+    used.append(session)
+    if threading.current_thread() is not threading.main_thread():
+        held.set()
+        threading.Event().wait()
+    return exchange(session, *arguments)
+
+http2.Session.exchange = noted
+threading.Thread(target=client.experiments, daemon=True).start()
+held.wait()
+client.experiments()
+if not os.fork():
+    socket.socket.shutdown = lambda *_: os._exit(2)  # It would cut off the parent's call too.
+    client.experiments()
+    client.close()
+    os._exit(used[2] in used[:2])
+sys.exit(os.waitstatus_to_exitcode(os.wait()[1]))
+"""
+
+
+def test_a_forked_child_uses_and_closes_a_client_without_touching_its_parents_sockets(server):
+    done = subprocess.run([sys.executable, "-c", FORKS, server.url], capture_output=True, text=True, timeout=200)
+    assert done.returncode == 0, done.stderr
 
 
 @pytest.fixture

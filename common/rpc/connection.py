@@ -22,7 +22,7 @@ LONGEST_RETRY_PAUSE_S = 1.0
 
 
 class Connection:
-    """Safe from many threads: each call under way has a session to itself, which later calls use again.
+    """Safe from many threads and across forks: each call under way has a session to itself, which later calls reuse.
 
     A URL file is read again at each reconnection, so a replaced secret is picked up.
     """
@@ -48,7 +48,8 @@ class Connection:
         """Calls under way fail at once. A later call connects again."""
         self._closings += 1
         for session in self._busy.copy():
-            session.interrupt()
+            if not session.inherited:
+                session.interrupt()
         self._close_idle()
 
     def _attempt(self, method: Method[Request, Reply], request: Request, closings: int) -> Reply | BrigandError:
@@ -81,7 +82,9 @@ class Connection:
 
     def _take(self) -> Session:
         with suppress(IndexError):
-            return self._idle.pop()
+            while (session := self._idle.pop()).inherited:
+                session.socket.close()
+            return session
         return Session(resolve(self._server))
 
     def _close_idle(self) -> None:

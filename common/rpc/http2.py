@@ -4,6 +4,7 @@ grpcio's client passes each message through three threads, lets a large one hold
 open, and now and then hangs in a process that was forked after its parent used it.
 """
 
+import os
 import socket
 import time
 from contextlib import suppress
@@ -32,7 +33,7 @@ class Session:
     """One call at a time. After an exception it must be closed."""
 
     def __init__(self, url: JoinUrl) -> None:
-        self.url, self.socket = url, tls.connect(url)
+        self.url, self.socket, self._pid = url, tls.connect(url), os.getpid()
         self.socket.settimeout(SILENCE_S)
         self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._http = h2.connection.H2Connection(h2.config.H2Configuration(header_encoding="utf-8"))
@@ -40,6 +41,11 @@ class Session:
         self._http.initiate_connection()
         self._http.update_settings({SettingCodes.INITIAL_WINDOW_SIZE: WINDOW_BYTES})
         self._http.increment_flow_control_window(WINDOW_BYTES)
+
+    @property
+    def inherited(self) -> bool:
+        """Whether it came through a fork. The parent goes on using the socket, so a child may only close it."""
+        return self._pid != os.getpid()
 
     def exchange(self, method: Method[Any, Any], message: bytes) -> bytes | status.CallStatus:
         """The reply, or how the call failed."""
