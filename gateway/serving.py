@@ -2,6 +2,7 @@
 
 import asyncio
 import ipaddress
+import re
 import signal
 import socket
 import ssl
@@ -28,6 +29,8 @@ REVIEW_S = 1.0
 DRAIN_S = 3
 # Longer than load balancers keep an idle connection, so that they never send on one that is being closed.
 KEEP_ALIVE_S = 620
+# httptools skips the body of a request with this header, and Java's client offers HTTP/2 by it with every request.
+_UPGRADE = re.compile(rb"\r\n(?i:upgrade):")
 
 
 class BoundedRequests(HttpToolsProtocol):
@@ -59,6 +62,7 @@ class BoundedRequests(HttpToolsProtocol):
         self._cut_off_at = min(self._cut_off_at, self.loop.time() + REQUEST_S)
         if self._header_bytes is not None:
             self._header_bytes += len(data)
+            data = _UPGRADE.sub(b"\r\nIgnored:", data)
         super().data_received(data)
         if (self._header_bytes or 0) > MAX_HEADER_BYTES and not self.transport.is_closing():
             self.send_400_response(f"The headers are larger than the limit of {MAX_HEADER_BYTES // 2**10} KiB.")

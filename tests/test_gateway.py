@@ -8,7 +8,7 @@ import ssl
 import subprocess
 import sys
 from collections import Counter
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 from urllib.parse import quote, urlsplit
 
@@ -154,6 +154,20 @@ def test_a_request_that_never_ends_is_cut_off_and_an_idle_connection_is_not(spaw
     assert healthy()
     idle.close()
     gateway.stop()
+
+
+def test_an_offer_of_http_2_is_passed_over_and_the_body_is_read(gateway):
+    """Java's own client makes one with each request to an http:// URL."""
+    headers = {"Connection": "Upgrade, HTTP2-Settings", "Upgrade": "h2c", "HTTP2-Settings": "AAEAAEAAAAIAAAAB"}
+    with closing(http.client.HTTPConnection("127.0.0.1", gateway.port)) as java:
+
+        def post(path, **body):
+            java.request("POST", path, json.dumps(body), headers | {"X-API-Key": gateway.secret})
+            return json.load(java.getresponse())
+
+        decision = post(CHOOSE, among=["b"])
+        assert (decision["arm"], decision["probability"]) == ("b", 1)
+        assert post(REWARD, token=decision["token"], reward=1)["accepted"]
 
 
 def test_choosing_and_every_refusal(gateway, server):
