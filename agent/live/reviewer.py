@@ -3,7 +3,6 @@
 import threading
 import time
 from collections.abc import Callable, Hashable
-from contextlib import suppress
 from typing import Any
 
 from brigand.agent.live.batches import PresampledDecision
@@ -20,7 +19,8 @@ class BackgroundReviewer:
 
     def __init__(self, core: AgentCore, has_learned: Callable[[], None]) -> None:
         self._core, self._has_learned = core, has_learned
-        self._running = threading.Lock()
+        # Not a lock, which Ctrl-C could leave held. If two callers each start one, the second finds nothing due.
+        self._thread: threading.Thread | None = None
 
     def draw(self, key: Hashable, among: Among, context: Any, now: float) -> PresampledDecision | None:
         """As `AgentCore.draw`, but from the key's last policy if that would wait. None if there is no such policy."""
@@ -30,30 +30,32 @@ class BackgroundReviewer:
         if sampler.is_due(key, now):
             if not self._start(key):
                 return None
-        elif core.lock.acquire(blocking=False):
+        else:
             try:
-                return core.draw(key, among, context, now)
+                if core.lock.acquire(blocking=False):  # Ctrl-C may be raised as this returns.
+                    return core.draw(key, among, context, now)
             finally:
-                core.lock.release()
+                try:  # noqa: SIM105  Or within `suppress`.
+                    core.lock.release()
+                except RuntimeError:  # Another thread has it.
+                    pass
         if sampler.late >= LATE_WITHOUT_PAUSE:
             time.sleep(PAUSE_S)
         return sampler.draw_late(key, now)
 
     def _start(self, key: Hashable) -> bool:
         """Whether a review is under way. A process that is ending starts no thread."""
-        if not self._running.acquire(blocking=False):
-            return True
-        with suppress(RuntimeError):
-            threading.Thread(target=self._review, args=(key,), name="brigand-review", daemon=True).start()
-            return True
-        self._running.release()
-        return False
+        if not (self._thread and self._thread.is_alive()):
+            thread = threading.Thread(target=self._review, args=(key,), name="brigand-review", daemon=True)
+            try:
+                thread.start()
+            except RuntimeError:
+                return False
+            self._thread = thread
+        return True
 
     def _review(self, key: Hashable) -> None:
         core = self._core
-        try:
-            with core.lock:
-                if core.sampler.is_due(key, now := time.time() + core.clock_offset) and core.review(now):
-                    self._has_learned()
-        finally:
-            self._running.release()
+        with core.lock:
+            if core.sampler.is_due(key, now := time.time() + core.clock_offset) and core.review(now):
+                self._has_learned()
