@@ -1,5 +1,6 @@
 """What an Agent that has a server keeps on the local disk."""
 
+import math
 import os
 import signal
 import subprocess
@@ -192,6 +193,27 @@ def test_what_a_running_agent_saved_in_an_outage_is_unsent_until_it_is_counted_o
         server.start()
         agent.flush()
         assert (stored(server), outboxes(), agent.status().unsent) == (chosen, [], 0)
+
+
+def test_a_disk_that_takes_nothing_is_not_tried_after_every_call_of_an_outage(server, monkeypatch):
+    """Each try leaves one more delta in memory."""
+    monkeypatch.setattr(link, "SAVE_OUTBOX_S", math.inf)
+    Path("file").touch()
+    with Agent("x", ARMS, server.url, state="file/state") as agent:
+        agent.flush()
+        server.kill()
+        scheduler = agent._session.link
+        with agent._core.lock:
+            for _ in range(60_000):
+                agent.reward(agent.choose().token, 0)
+        for _ in range(6):
+            agent.reward(agent.choose(), 0)
+            wanted = scheduler.ask()
+            assert scheduler.wait(lambda wanted=wanted: scheduler.tried >= wanted, 60)
+        assert len(scheduler.sync.outbox.state.deltas) <= 2
+        server.start()
+        agent.flush(200)
+        assert stored(server).total() == 60_006
 
 
 def test_only_one_agent_at_a_time_delivers_and_only_the_owner_waits_for_it(tmp_path):

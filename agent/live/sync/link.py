@@ -42,8 +42,8 @@ class SyncScheduler:
         self.tried = self.flushed = 0
         self.due_at = self.slack_s = self._earliest = 0.0
         self._growth = (0.0, 0)
-        # When the outage began, and when the outbox is next to be saved.
-        self._outage: tuple[float, float] | None = None
+        # When the outage began; and the time, and the room for token rewards, at which the outbox is next saved.
+        self._outage: tuple[float, float, float] | None = None
         self._settled = self._leaving = self._left = False
 
     @property
@@ -165,10 +165,12 @@ class SyncScheduler:
         if not isinstance(problem, UnavailableError):
             self._outage = None
             return
-        began, due = self._outage = self._outage or (now, now + SAVE_OUTBOX_S)
-        if now >= due or self._core.token_room < MAX_TOKEN_REWARDS / 2:
+        began, due, least_room = self._outage = self._outage or (now, now + SAVE_OUTBOX_S, MAX_TOKEN_REWARDS / 2)
+        if now >= due or self._core.token_room < least_room:
             self.save_outbox(OUTAGE_ROOM)
-            self._outage = began, now + max(SAVE_OUTBOX_S, SAVE_OUTBOX_SHARE * (now - began))
+            # A save that fails frees no room, and leaves one more delta in memory, so it must not come each time.
+            pause = max(SAVE_OUTBOX_S, SAVE_OUTBOX_SHARE * (now - began))
+            self._outage = began, now + pause, self._core.token_room / 2
 
     def _pause(self, seen: int, now: float) -> float:
         (then, seen_then), self._growth = self._growth, (now, seen)
