@@ -21,7 +21,8 @@ FILES = {
     "airlines-10": (52 * 7 * 86_400, 0.025),
 }
 HALF_LIVES = np.array([1e3, 3e3, 1e4, 3e4, 1e5, 3e5, np.inf])
-RUNS = 8
+# The runs of each file, and of each made-up scenario. river, which is slow and far behind, has one.
+RUNS, OTHER_RUNS = 5, 2
 
 
 def read(folder, name):
@@ -88,16 +89,16 @@ def forgetting(stretches, seed, batch=20):
 
 
 def one_run(stretches, rate, seed):
-    arms = len(stretches[0][1])
-    policies = OnAClock(arms, rate, seed), peers.RiverRolling(arms), peers.RiverDecaying(arms)
-    return *(regret(policy, stretches, seed) for policy in policies), *forgetting(stretches, seed)
+    return regret(OnAClock(len(stretches[0][1]), rate, seed), stretches, seed), *forgetting(stretches, seed)
 
 
-def rows(scenarios):
+def rows(scenarios, rivals=()):
     for name, runs in scenarios.items():
-        found = joblib.Parallel(-1)(joblib.delayed(one_run)(*run, seed) for seed, run in enumerate(runs))
-        ours, rolling, decaying, *forgetful = np.mean(found, axis=0).tolist()
-        yield name, ours, min(forgetful), f"**{ours / min(forgetful):.2f}×**", forgetful[-1], rolling, decaying
+        found = np.array(joblib.Parallel(-1)(joblib.delayed(one_run)(*run, seed) for seed, run in enumerate(runs)))
+        (ours, *forgetful), stretches = found.mean(axis=0).tolist(), runs[0][0]
+        theirs = [regret(rival(len(stretches[0][1])), stretches, 0) for rival in rivals]
+        spread = f"{found[:, 0].min():,.0f} to {found[:, 0].max():,.0f}"
+        yield name, ours, spread, min(forgetful), f"**{ours / min(forgetful):.2f}×**", forgetful[-1], *theirs
 
 
 # Each phase's rate for the leader, and each of the three workers' calls and pause. The second is 5 calls a second.
@@ -134,18 +135,12 @@ def outage_on_processes(runs=3):
 
 
 def figures(scenarios):
-    header = [
-        "Scenario",
-        "brigand",
-        "Best forgetting",
-        "Ratio",
-        "Never forgetting",
-        "river, rolling",
-        "river, decaying",
-    ]
+    header = ["Scenario", "brigand", "Its range", "Best forgetting", "Ratio", "Never forgetting"]
     if scenarios:
-        table("Regret on arms that change", header, rows({name: [read(scenarios, name)] * RUNS for name in FILES}))
-    others = {name: [(made_up(seed)[name], 5) for seed in range(RUNS)] for name in made_up(0)}
-    table("Regret on other kinds of change", header, rows(others))
+        files = {name: [read(scenarios, name)] * RUNS for name in FILES}
+        found = rows(files, [peers.RiverRolling, peers.RiverDecaying])
+        table(f"Regret on arms that change, {RUNS} runs", [*header, "river, rolling", "river, decaying"], found)
+    others = {name: [(made_up(seed)[name], 5) for seed in range(OTHER_RUNS)] for name in made_up(0)}
+    table(f"Regret on other kinds of change, {OTHER_RUNS} runs", header, rows(others))
     header = ["Calls to the broken leader", "Minutes' traffic until it has most again"]
     table("Three workers and a server, 5 calls a second", header, outage_on_processes())

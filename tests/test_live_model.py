@@ -114,6 +114,53 @@ def test_the_best_arm_gets_the_traffic_that_it_may_have(case):
     assert cases.judged(case, seed=1)[3] > 0.9
 
 
+@pytest.mark.parametrize("seed", [13, 56])
+def test_an_arm_that_has_all_the_traffic_while_all_rates_rise_is_no_winner(seed):
+    looks = itertools.islice(cases.swing_of_two(seed), 7)
+    assert max(replay.result().confidence for replay, _ in looks) < 0.95
+
+
+@pytest.mark.parametrize(("case", "seed"), [(cases.forced, 15), (cases.desktops, 5)])
+def test_a_change_of_visitors_is_not_listed_as_a_change_of_an_arm(case, seed):
+    *_, (replay, _, _) = case(seed)
+    assert replay.result().changes == []
+
+
+def test_groups_that_seldom_meet_are_ranked_by_those_meetings():
+    *_, (replay, _, _) = cases.two_markets(2)
+    assert replay.result().p_best["arm-40"] > 0.7
+
+
+def test_among_very_many_arms_the_best_of_a_richer_market_is_no_winner():
+    assert max(replay.result().p_best["arm-0"] for replay, _, _ in cases.two_markets(1, each=150)) < 0.8
+
+
+def test_an_arm_is_not_given_up_before_it_has_had_its_rare_large_reward():
+    ends = [list(cases.rare_baskets(seed))[-1][0] for seed in range(6)]
+    assert min(replay.model.decisions[1] for replay in ends) > 600
+
+
+def test_an_arm_that_has_had_no_sale_yet_may_have_larger_ones():
+    assert max(replay.result().p_best["arm-0"] for replay, _ in cases.rare_baskets(107)) < 0.95
+
+
+def test_among_many_steady_arms_luck_does_not_pass_for_a_fall_of_all():
+    replay, rates = Replay(1000, 0), np.linspace(0.05, 0.3, 1000)
+    replay.run(60, 1000, replay.clicks(rates), most=10_000)
+    assert np.nanmean(replay.model.estimator()().means) == pytest.approx(rates.mean(), abs=0.02)
+
+
+def test_among_thousands_of_arms_each_is_suspected_of_change_in_its_turn():
+    model, views, suspected = Replay(2000, 0).model, np.full(2000, 200), np.zeros(2000, bool)
+    views[0] = 20_000
+    show(model, 0, views, np.where(views > 200, 12_000, 0))
+    for minute in range(1, 60):
+        show(model, 60 * minute, [20_000], [12_000])
+        model.refresh(MIDNIGHT + 60 * minute)
+        suspected |= model.policy(None).probabilities > 1e-8
+    assert suspected.mean() > 0.95
+
+
 def test_one_wild_call_moves_no_other_arm():
     *_, (replay, _) = cases.outlier(0)
     result = replay.result()
@@ -167,6 +214,19 @@ def test_lift_compares_the_same_visitors():
     assert lift["interval"][0] < 0.5 < lift["interval"][1] < lift["interval"][0] + 0.35
 
 
+def test_a_family_does_not_hold_an_arm_to_what_it_was_before_it_changed():
+    replay = Replay(3, 0)
+    replay.model.definition.prior.means[:], replay.model.definition.prior.variances[:] = [0.5, 0.4, 0.2], [1e-4] * 3
+    replay.model = LiveModel(replay.model.definition)
+    assert replay.run(HOUR, 5, replay.clicks([0.5, 0.4, 0.2]), most=1000)[0] > 17_000
+    assert replay.run(120, 5, replay.clicks([0, 0.4, 0.2]), most=10)[0] < 60
+    assert replay.result().means["arm-0"] < 0.1
+    replay.run(5 * HOUR, 5, replay.clicks([0, 0.4, 0.8]), most=500)
+    result = replay.result()
+    assert (result.best_arm, result.shares["arm-2"] > 0.95) == ("arm-2", True)
+    assert [change["arm"] for change in result.changes] == ["arm-0", "arm-2"]
+
+
 def with_history(rates, trials=100_000):
     replay, pulls = Replay(len(rates), 0), np.full(len(rates), float(trials))
     definition = replay.model.definition
@@ -195,6 +255,7 @@ def test_a_restart_and_a_view_keep_what_was_learned(options):
     after = replay.result()
     assert (after.pulls, after.rewards, after.decisions) == (before.pulls, before.rewards, before.decisions)
     assert after.means == pytest.approx(before.means, abs=0.005)
+    assert after.p_best == pytest.approx(before.p_best, abs=0.005)
 
     reordered = Definition(arms=definition.arms[::-1], settings=definition.settings)
     agent = LiveModel(reordered)

@@ -179,7 +179,7 @@ class LiveModel(ArmSlots):
 
     def _allocated(self) -> Allocation:
         if self._allocation is None:
-            self._allocation = Allocation(self._tracker.beliefs, self._priors, self._slots, self._active)
+            self._allocation = Allocation(self._tracker.beliefs, self._priors, self._slots, self._active, self.extremes)
             shares, self._last_shares = self._last_shares, self._allocation.shares
             self._pacing.stirred(np.abs(shares - self._last_shares).sum() / 2 if len(shares) == len(self._slots) else 1)
         return self._allocation
@@ -334,6 +334,7 @@ class LiveModel(ArmSlots):
             history=self._history.tally,
             delays=tracker.delays,
             silence=self.silence,
+            extremes=self.extremes,
             lift=tracker.lift,
             control=tracker.control,
             only_successes=self.only_successes(),

@@ -10,6 +10,7 @@ from brigand.common.live.inference.baseline import SharedBaseline
 from brigand.common.live.inference.beliefs import MOST_COUPLED, ArmState, Beliefs
 from brigand.common.live.inference.changepoints import Hypotheses
 from brigand.common.live.inference.delays import Delays
+from brigand.common.live.inference.head_to_head import HeadToHead
 from brigand.common.live.inference.scales import Scale, scale_for
 from brigand.common.live.inference.tracker import ChangeTracker
 from brigand.common.live.tally import UNRESTRICTED, Tally, stretch_of
@@ -111,6 +112,7 @@ def unpack_view(
     low, high = head[:2].tolist()
     tracker = ChangeTracker(scale_for(model, window, low, high), window)
     tracker.beliefs = tracker.settled = _beliefs_from(arrays, tracker.settled.scale, slots, size)
+    tracker.settled.head_to_head = HeadToHead.empty()  # Only results need it, and they come from the server.
     if window:
         by_slot = np.tile(masses.mean(axis=0), (size, 1))
         by_slot[slots[: len(masses)]] = masses
@@ -121,6 +123,7 @@ def unpack_view(
 def pack_snapshot(tracker: ChangeTracker, history: Tally, keys: Array, now: float) -> bytes:
     arrays = [np.array([FORMAT, now, history.low, history.high]), keys.view("<f8"), history.table, tracker.open.table]
     arrays += [tracker.settled_lift, tracker.settled.changes, *_beliefs_arrays(tracker.settled, whole=True)]
+    arrays += [tracker.settled.head_to_head.leaders, tracker.settled.head_to_head.sums]
     return pack_arrays(arrays)
 
 
@@ -130,7 +133,8 @@ def unpack_snapshot(snapshot: bytes, tracker: ChangeTracker, slot_of_key: dict[i
     _, now, low, high = head.tolist()
     slots = np.array([slot_of_key[key] for key in keys.view("<u8").tolist()], np.int64)
     scale = scale_for(tracker.settled.scale.model, tracker.window, low, high)
-    tracker.beliefs = tracker.settled = _beliefs_from(arrays, scale, slots, len(tracker.settled))
+    tracker.beliefs = tracker.settled = _beliefs_from(arrays[:8], scale, slots, len(tracker.settled))
+    tracker.settled.head_to_head.restore(slots[arrays[8].astype(np.int64)], slots, arrays[9])
     changes[:, 0] = slots[changes[:, 0].astype(np.int64)]
     tracker.settled.changes, tracker.open = changes, Tally(still_open, low, high).renumbered(slots)
     if lift.size and tracker.control >= 0:

@@ -37,6 +37,7 @@ class ReportSnapshot:
     history: Tally
     delays: Delays | None
     silence: float
+    extremes: tuple[float, float]
     lift: Array
     control: int
     only_successes: bool
@@ -45,10 +46,7 @@ class ReportSnapshot:
         """In the definition's order."""
         if self.only_successes:
             return None
-        low, high = self.history.low, self.history.high
-        if self.delays:
-            low, high = min(low, self.silence), max(high, self.silence)
-        return estimates(self.beliefs, self.allocation, self.slots, self.active, (low, high), *self._lateness())
+        return estimates(self.beliefs, self.allocation, self.slots, self.active, self.extremes, *self._lateness())
 
     def _lateness(self) -> tuple[Array, Array]:
         _, pulls, total = self.history.sums

@@ -178,11 +178,19 @@ def random_lists(seed):
     return _audiences(seed, 20, 19, lists)
 
 
+def two_markets(seed, each=40):
+    """Two markets of 40 arms, whose best meet for one visitor in a hundred; the better is where fewer buy."""
+    rest, arms = np.linspace(0.05, 0.1, each - 1), list(range(2 * each))
+    rates = np.concatenate([[0.2], rest, [0.3], rest])
+    markets = [(arms[:each], 0.495, 3 * rates), (arms[each:], 0.495, rates), ([0, each], 0.01, rates)]
+    return _audiences(seed, 2 * each, each, lambda _: markets)
+
+
 CASES = {
     case.__name__: case
     for case in (
         *(outage, slowdown, outlier, baskets, rare_baskets, swing, swing_of_two, swing_in_a_window),
-        *(late, unequally_late, newcomer, hanging, forced, desktops, row, random_lists),
+        *(late, unequally_late, newcomer, hanging, forced, desktops, row, random_lists, two_markets),
     )
 }
 

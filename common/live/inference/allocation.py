@@ -20,13 +20,14 @@ class ExplorationConstants:
     NEAR, FAR, SMALL = 0.5, 10.0, 0.003
     # A young experiment may not last long enough for that to pay, so FAR is a quarter in force at this age.
     YOUTH = 50_000
-    # Among more arms than this, only those with the most traffic are suspected of change.
-    MOST_DOUBTED = 1024
+    # This many arms, with the most traffic or doubt, are always suspected of change. The rest take turns, as many
+    # at a time, and get in their turn what they would have had meanwhile.
+    ALWAYS_DOUBTED = 256
     # A list is shared out by this many joint draws, which is ten times quicker than quadrature, and as sharpened.
     DRAWS, SHARPNESS = 256, 1.25
     # Up to this many arms have independent draws.
     ROWS = 2048
-    # In a list, an arm keeps the share that it has among all arms, up to this. That carries the doubt over.
+    # In a list, an arm keeps the share that it has among all arms, up to this, and all that it has for being in doubt.
     MOST_FLOOR = 0.01
 
 
@@ -59,10 +60,24 @@ def with_doubt(shares: Array, chance: Array, centre: Array, width: Array, step: 
     return np.asarray(mixed / mixed.sum())
 
 
+def prizes(beliefs: Beliefs, slots: Array, extremes: tuple[float, float]) -> tuple[float, float]:
+    """How far the worst and the best reward lie beyond what the arms' means and noise account for, in scores."""
+    scale, present = beliefs.scale, beliefs.present
+    if not scale.linear:
+        return 0.0, 0.0
+    # Where rewards begin at exactly 0, as revenue does, the noise itself is made of such prizes.
+    usual = (1 if 0 in extremes else 4) * np.sqrt(present.noise[slots])
+    below = max(float((present.mean[slots] - usual).min()) - extremes[0] / scale.unit, 0)
+    above = max(extremes[1] / scale.unit - float((present.mean[slots] + usual).max()), 0)
+    return (below, above) if scale.sign > 0 else (above, below)
+
+
 class Allocation:
     """The shares that follow from some beliefs, in the definition's order. `active` numbers the arms in play."""
 
-    def __init__(self, beliefs: Beliefs, priors: ExperimentPrior, slots: Array, active: Array) -> None:
+    def __init__(
+        self, beliefs: Beliefs, priors: ExperimentPrior, slots: Array, active: Array, extremes: tuple[float, float]
+    ) -> None:
         scale, present = beliefs.scale, beliefs.present
         self._model, self._turn, self._lists = scale.model, int(beliefs.decisions), 0
         worth, m2 = present.worth, present.m2
@@ -88,18 +103,46 @@ class Allocation:
             self.shares[active] = self._counted(
                 self._draws[active], np.minimum(self.shares[active], ExplorationConstants.MOST_FLOOR)
             )
+        undoubted = self.shares.copy()
         if len(active) > 1 and present.watching:
-            if len(active) > ExplorationConstants.MOST_DOUBTED:
-                active = active[
-                    np.argpartition(-self.shares[active], ExplorationConstants.MOST_DOUBTED)[
-                        : ExplorationConstants.MOST_DOUBTED
-                    ]
-                ]
-            held, outlook = self.shares[active].sum(), beliefs.outlook(slots[active])
-            boost = (
-                ExplorationConstants.FAR * (beliefs.decisions / (beliefs.decisions + ExplorationConstants.YOUTH)) ** 2
-            )
-            self.shares[active] = held * with_doubt(self.shares[active] / held, *outlook, present.step, boost)
+            self._add_doubt(beliefs, slots, active)
+        if scale.linear and len(active) > 1:
+            self._seek_prizes(beliefs, slots, active, extremes)
+        self._floors = np.maximum(np.minimum(self.shares, ExplorationConstants.MOST_FLOOR), self.shares - undoubted)
+
+    def _add_doubt(self, beliefs: Beliefs, slots: Array, arms: Array) -> None:
+        always = ExplorationConstants.ALWAYS_DOUBTED
+        if (turns := (len(arms) - 1) // always) > 1:
+            doubt = 1 - Hypotheses(*beliefs.hypotheses).chance[0, slots[arms]]
+            first = np.argpartition(-self.shares[arms] - doubt, always)[:always]
+            turn = np.random.default_rng(self._turn).integers(turns)
+            arms = np.concatenate([arms[first], np.delete(arms, first)[turn::turns]])
+        held, (chance, centre, width) = self.shares[arms].sum() + 1e-300, beliefs.outlook(slots[arms])
+        chance[1:, always:] *= max(turns, 1)
+        boost = ExplorationConstants.FAR * (beliefs.decisions / (beliefs.decisions + ExplorationConstants.YOUTH)) ** 2
+        self.shares[arms] = held * with_doubt(
+            self.shares[arms] / held, chance, centre, width, beliefs.present.step, boost
+        )
+
+    def _seek_prizes(self, beliefs: Beliefs, slots: Array, arms: Array, extremes: tuple[float, float]) -> None:
+        """Where rewards are rare and large, an arm may be behind only because it has yet to have its own.
+
+        The chance that it lacks x prizes is taken to be 1 / (1 + x), and 1 + k times less once it has had k.
+        """
+        pulled = arms[self.evidence.pulls[arms] > 0]
+        if not len(pulled) or not (prize := prizes(beliefs, slots[pulled], extremes)[1]):
+            return
+        scores, pulls = self.means[arms], self.evidence.pulls[arms]
+        had = self.prizes_had(beliefs, slots, extremes)[arms]
+        lacking = pulls * (scores.max() - scores) / prize
+        mixed = np.maximum(self.shares[arms], (lacking > 0) / (1 + lacking) / (1 + had) / (len(arms) - 1))
+        self.shares[arms] = mixed / mixed.sum()
+
+    def prizes_had(self, beliefs: Beliefs, slots: Array, extremes: tuple[float, float]) -> Array:
+        """About how many of each arm's rewards were above the worst: n · mean² / variance, if those are rare."""
+        above_worst = self.means - min(beliefs.scale.sign * end / beliefs.scale.unit for end in extremes)
+        deviations = np.minimum(np.abs(above_worst) / np.sqrt(beliefs.present.noise[slots]), 1e100)
+        return np.asarray(self.evidence.pulls * deviations**2)
 
     def _thompson(self, arms: Array) -> Array:
         if len(arms) == len(self.evidence):
@@ -112,12 +155,13 @@ class Allocation:
         return self._model.posterior(self.evidence, self.priors).mean
 
     @cached_property
-    def _bells(self) -> tuple[Array, Array]:
+    def _normals(self) -> tuple[Array, Array]:
+        """Each arm's centre and width on the link."""
         return self._model.posterior(self.evidence, self.priors).with_variance_floor().location_scale()
 
     def _joint_draws(self, precision: Array, centre: Array, alone: Array) -> Array:
         """Rows of draws from the joint evidence and the priors. `alone` is each arm's precision without its prior."""
-        with_prior, width = self._bells
+        with_prior, width = self._normals
         covariance = np.linalg.inv(precision + np.diag(np.maximum(1 / width**2 - alone, 0)))
         centre = centre + covariance @ ((with_prior - centre) * np.maximum(1 / width**2, alone))
         variances, axes = np.linalg.eigh(covariance / ExplorationConstants.SHARPNESS)
@@ -128,12 +172,8 @@ class Allocation:
         return np.asarray(_normal_draws()[(arms + self._turn) % ExplorationConstants.ROWS])
 
     def _independent_draws(self, arms: Array) -> Array:
-        centre, width = (row[arms, None] for row in self._bells)
+        centre, width = (row[arms, None] for row in self._normals)
         return np.asarray(centre - centre.max() + self._noise(arms) * (width / ExplorationConstants.SHARPNESS**0.5))
-
-    @cached_property
-    def _floors(self) -> Array:
-        return np.minimum(self.shares, ExplorationConstants.MOST_FLOOR)
 
     def among(self, arms: Array) -> Array:
         """The shares if only these may be chosen."""

@@ -14,13 +14,16 @@ import numpy as np
 from brigand.common.live.inference import changepoints
 from brigand.common.live.inference.baseline import SharedBaseline
 from brigand.common.live.inference.changepoints import KINDS, ChangeKind, HazardConstants, Hypotheses, Population
+from brigand.common.live.inference.head_to_head import HeadToHead
 from brigand.common.live.inference.scales import Scale
 from brigand.common.stats.evidence import Array, Evidence
 
 # Changes are looked for in arms that are worth this many pulls.
 LEAST_WORTH = 8.0
 # Up to this many arms, it is kept track of which were compared with which.
-MOST_COUPLED = 64
+MOST_COUPLED = 256
+# The variance of what an audience adds, in natural steps.
+AUDIENCE = 1.0
 
 
 class ArmState(NamedTuple):
@@ -69,6 +72,7 @@ class Beliefs:
         self.change_counts = np.zeros((2, len(KINDS), 0))
         # How much has been learned of each pair of arms from restricted decisions. Empty if there were none.
         self.pairs = np.zeros((0, 0))
+        self.head_to_head = HeadToHead.empty()
         # A row for each change announced: the arm, the time, and the means before and after.
         self.changes = np.zeros((0, 4))
         self._present: CurrentEstimates | None = None
@@ -80,6 +84,7 @@ class Beliefs:
         other = copy.copy(self)
         vars(other).update({name: value.copy() for name, value in vars(self).items() if isinstance(value, np.ndarray)})
         other.level = SharedBaseline(self.level.value, self.level.filters.copy())
+        other.head_to_head = self.head_to_head.copy()
         return other
 
     def widen(self, arms: int) -> None:
@@ -91,6 +96,8 @@ class Beliefs:
             self.hypotheses, self._present = table, None
             self.state = np.pad(self.state, ((0, 0), (0, arms - known)))
             self.change_counts = np.pad(self.change_counts, ((0, 0), (0, 0), (0, arms - known)))
+            if len(self.head_to_head.leaders) or not known:
+                self.head_to_head.widen(arms)
             if len(self.pairs):
                 self.pairs = np.pad(self.pairs, (0, arms - known)) if arms <= MOST_COUPLED else np.zeros((0, 0))
 
@@ -152,6 +159,15 @@ class Beliefs:
         table[1, :kept], table[2, :kept] = self.scale.shifted(old[1], old[2], moved)
         changepoints.add_newborn(table, expected, self.scale, present.noise[arms], present.population, level)
         return table
+
+    def variance_against_busiest(self, arms: Array) -> Array:
+        """Of each of these arms on the link, less the average of the others by their traffic."""
+        present, scale, own = self.present, self.scale, np.arange(len(self))[:, None] == arms
+        others = (ArmState(*self.state).traffic[:, None] + 1e-9) * ~own
+        contrasts = own - others / (others.sum(axis=0) + 1e-300)
+        joint = self.joint_precision(present.mean, present.worth, Hypotheses(*self.hypotheses).paired[0])
+        noise = scale.slope(present.mean[arms]) / scale.information(present.mean[arms], present.noise[arms])
+        return np.asarray((contrasts * np.linalg.solve(joint, contrasts)).sum(axis=0) * noise)
 
     def joint_precision(self, mean: Array, worth: Array, paired: Array) -> Array:
         """Of the arms' values on the link, for a noise of 1: what each shows alone, plus a graph's Laplacian.

@@ -7,10 +7,11 @@ the level is only roughly known; a rare, large reward may not have been seen yet
 from typing import Any
 
 import numpy as np
+from scipy.special import ndtr
 
-from brigand.common.live.inference.allocation import Allocation, with_doubt
+from brigand.common.live.inference.allocation import Allocation, prizes, with_doubt
 from brigand.common.live.inference.baseline import RandomWalkConstants
-from brigand.common.live.inference.beliefs import Beliefs
+from brigand.common.live.inference.beliefs import AUDIENCE, Beliefs
 from brigand.common.live.inference.changepoints import ChangeKind, Hypotheses
 from brigand.common.results_builder import Estimates
 from brigand.common.stats.evidence import Array
@@ -22,18 +23,23 @@ class EstimateConstants:
     # A rival that has changed has at least this chance of having gone back since it was last pulled.
     GONE_BACK = 0.02
     # Arms that are not equal differ by a little or by a lot: standard deviations, in natural steps of the link.
-    DIFFERENCES = np.array([[0.3], [3.0]])
+    DIFFERENCES = np.array([0.3, 3.0])[:, None, None]
     # The prior odds that the leader has an equal. Two equal arms then reach 0.95 with a chance of at most 1 / 18.
     EQUAL = 2.0
     # While the level moves, comparisons are worth this much less than they seem, since it is followed with a lag.
-    # With 0.3, equal arms under a daily swing reached 0.95 in 5 of 80 runs.
-    MOVING = 0.5
+    MOVING = 0.3
+    # Equal arms look unequal chiefly when the level has moved while one of them had all the traffic. It has at least
+    # this chance of having done so, with this variance in natural steps.
+    UNNOTICED, DRIFT = 0.3, 0.25
     # An arm that has been unlucky gets few pulls in which to recover, so for intervals its pulls count as this much.
     STARVED = 0.75
     # An interval covers every hypothesis with at least this chance.
     PLAUSIBLE = 0.05
     # One reward more, x times the rarest seen, has a chance of 1 / (1 + x). Intervals allow for this x.
     PRIZE = 20.0
+    # An arm that has had no rare reward says nothing of the size of its own, which may be this many times larger.
+    # Without that, 2% × 50 reached 0.95 against 0.2% × 750 in 7 of 40 runs.
+    LARGER = 3.0
     # The chance that an arm has a lot more rewards still to come than the leader has.
     SLOWER = 0.3
 
@@ -59,7 +65,7 @@ def estimates(
     scores = posterior.mean
     leader = int(active[np.where(pulled, scores, -np.inf)[active].argmax()])
     worth, gaps = np.maximum(evidence.pulls, 1), np.maximum(scores[leader] - scores, 1e-300)
-    worse, better = _prizes(beliefs, slots[pulled], extremes)
+    worse, better = prizes(beliefs, slots[pulled], extremes)
     to_come = np.maximum(scale.sign * to_come, 0)
     late = lateness / scale.slope(present.mean[slots]) ** 2
     posterior = _widened(posterior, late).sharpened(1 - EstimateConstants.MOVING * (1 - beliefs.level.filters[0, 0]))
@@ -74,16 +80,19 @@ def estimates(
     p_best[active] = chances_of_best(posterior[active].with_variance_floor(), points=128)
     if len(active) > 1:
         p_best[active] = with_doubt(p_best[active], chance[:, active], centre[:, active], width[:, active])
-        overtaking = _ties(posterior, leader, present.step) * EstimateConstants.EQUAL / (len(active) - 1)
-        overtaking = overtaking / (1 + overtaking) + better / (better + worth * gaps)
-        overtaking += worse / (worse + worth[leader] * gaps) / (len(active) - 1)
+        z, precision = _leads(beliefs, posterior, slots, leader)
+        ties = _ties(z, precision * present.step**2, beliefs) * EstimateConstants.EQUAL / (len(active) - 1)
+        # Each term is twice a chance that the arm is better, since it gets half of what the leader is ahead by.
+        overtaking = ties / (1 + ties) + 2 * ndtr(-z[0]) * (_unlinked(beliefs)[slots] > 0)
+        hoped = better * (1 + EstimateConstants.LARGER / (1 + allocation.prizes_had(beliefs, slots, extremes)))
+        overtaking += hoped / (hoped + worth * gaps) + worse / (worse + worth[leader] * gaps) / (len(active) - 1)
         overtaking += 2 * EstimateConstants.SLOWER * np.maximum(1 - gaps / np.maximum(to_come, gaps), 0)
         overtaking *= np.isin(np.arange(len(slots)), active) & (p_best < p_best[leader])
         moved = overtaking / max(overtaking.sum(), 1) * (p_best[leader] - p_best) / 2
         p_best += moved
         p_best[leader] -= moved.sum()
 
-    level = RandomWalkConstants.LAG * beliefs.level.variance * present.step**2
+    level = (RandomWalkConstants.LAG * beliefs.level.variance + _unlinked(beliefs)[slots] / 4) * present.step**2
     widened = _widened(posterior, level).sharpened(EstimateConstants.STARVED)
     first, kinds, _ = distinct(widened.parameters)
     low, high = (widened[first].quantile(end)[kinds] for end in (0.025, 0.975))
@@ -118,27 +127,34 @@ def _widened(posterior: Posterior, variance: Array | float) -> Posterior:
     return posterior.sharpened(factor)
 
 
-def _ties(posterior: Posterior, leader: int, step: float) -> Array:
-    """The Bayes factor for each arm's being equal to the leader.
+def _leads(beliefs: Beliefs, posterior: Posterior, slots: Array, leader: int) -> tuple[Array, Array]:
+    """The lead over each arm in standard errors, and its precision: if the level is as believed, and if not."""
+    scale, present, (centre, width) = beliefs.scale, beliefs.present, posterior.location_scale()
+    believed = 1 / (width**2 + width[leader] ** 2)
+    # From each arm's own distribution, whose tail may be far from normal after a few pulls.
+    gap = np.abs(posterior.normal_scores(centre[[leader]])[0]) * width
+
+    noise = np.maximum(present.noise[slots], present.noise[slots[leader]]) if scale.linear else 1.0
+    lead, direct = beliefs.head_to_head.against(slots[leader])[:, slots] / noise
+    # What was not seen head to head is in error by as much as the level, or the audiences, may have differed.
+    error = (np.array([[0], [EstimateConstants.DRIFT]]) + _unlinked(beliefs)[slots]) * present.step**2
+    trust = 1 / (1 + error * np.maximum(believed - direct, believed / 2))
+    precision = trust * believed + (1 - trust) * direct
+    return (trust * believed * gap + (1 - trust) * scale.sign * lead) / np.sqrt(precision), precision
+
+
+def _ties(z: Array, precision: Array, beliefs: Beliefs) -> Array:
+    """The Bayes factor for each arm's being equal to the leader, whether or not the level is as believed.
 
     Its inverse is the statistic of a mixture sequential test (Robbins, 1970), so however often equal arms are looked
     at, it falls to 1/x with a chance of at most 1/x.
     """
-    centre, width = posterior.location_scale()
-    variance = width**2 + width[leader] ** 2
-    narrowing = (EstimateConstants.DIFFERENCES * step) ** 2 / variance
-    # From each arm's own distribution, whose tail may be far from normal after a few pulls.
-    z2 = np.minimum(posterior.normal_scores(centre[[leader]])[0] ** 2 * width**2 / variance, 1000)
-    return np.asarray(1 / (np.exp(0.5 * z2 * narrowing / (1 + narrowing)) / np.sqrt(1 + narrowing)).mean(axis=0))
+    narrowing = EstimateConstants.DIFFERENCES**2 * precision
+    evidence = np.exp(0.5 * z.clip(0, 30) ** 2 * narrowing / (1 + narrowing)) / np.sqrt(1 + narrowing)
+    steady = (1 - EstimateConstants.UNNOTICED) * beliefs.level.filters[0, 0]
+    return np.asarray([steady, 1 - steady] @ (1 / evidence.mean(axis=0)))
 
 
-def _prizes(beliefs: Beliefs, slots: Array, extremes: tuple[float, float]) -> tuple[float, float]:
-    """How far the worst and the best reward lie beyond what the arms' means and noise account for, in scores."""
-    scale, present = beliefs.scale, beliefs.present
-    if not scale.linear:
-        return 0.0, 0.0
-    # Where rewards begin at exactly 0, as revenue does, the noise itself is made of such prizes.
-    usual = (1 if 0 in extremes else 4) * np.sqrt(present.noise[slots])
-    below = max(float((present.mean[slots] - usual).min()) - extremes[0] / scale.unit, 0)
-    above = max(extremes[1] / scale.unit - float((present.mean[slots] + usual).max()), 0)
-    return (below, above) if scale.sign > 0 else (above, below)
+def _unlinked(beliefs: Beliefs) -> Array:
+    """The variance that audiences add to each arm, where there are too many to keep track of which met which."""
+    return np.asarray(AUDIENCE * Hypotheses(*beliefs.hypotheses).paired[0] ** 2 * (not len(beliefs.pairs)))

@@ -1,14 +1,16 @@
 """One step of the filter: weigh the hypotheses and the level, learn from the rewards, and announce what has changed."""
 
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from brigand.common.live.inference import changepoints
 from brigand.common.live.inference.baseline import RandomWalkConstants
-from brigand.common.live.inference.beliefs import MOST_COUPLED, ArmState, Beliefs
+from brigand.common.live.inference.beliefs import AUDIENCE, MOST_COUPLED, ArmState, Beliefs
 from brigand.common.live.inference.changepoints import KINDS, SETTLED, ChangeKind, HazardConstants, Hypotheses
 from brigand.common.live.inference.comparison import TrafficBatch
+from brigand.common.stats.empirical_bayes import fitted_priors
 from brigand.common.stats.evidence import Array
 
 
@@ -17,17 +19,21 @@ class FilterConstants:
     MOST_NATS = 4.0
     # The level is judged by at most this many arms, those with the most pulls in the step.
     LEVEL_ARMS = 256
+    # From this many arms, the luckiest would pass for a falling level as their luck wore off, so each is first
+    # drawn toward the rest, by at most this many pulls. Without that, it fell by 2.5 among 1,000 steady arms.
+    MANY_ARMS, MOST_SHRINKING = 16, 100.0
     # A change is announced at this chance, if the arm has moved by this many standard errors.
     SURE, SIGNIFICANT, MOST_CHANGES = 0.99, 3.0, 200
     # The decisions over which the recent traffic, and an arm's audience, are averaged.
     MEMORY = 200.0
-    # Variances in natural steps: of what an audience adds, which limits what is learned other than by contrast, and of
-    # the error in its estimate, which limits how soon a change in the visitors is taken for one in the arm.
-    AUDIENCE, AUDIENCE_ERROR = 1.0, 0.12
+    # The variance of the error in an audience's estimate, in natural steps. It limits how soon a change in the
+    # visitors is taken for one in the arm.
+    AUDIENCE_ERROR = 0.12
     # With a smaller share of unrestricted decisions than this, audiences are measured against their own average.
     FEW = 0.01
-    # Precision that holds each arm where it is in a Newton step, since the arms' common value may be wholly unknown.
-    DAMPING = 1.0
+    # In a Newton step, this precision is divided among the arms to hold them where they are. If each had it all, a
+    # large group could not be moved by what one of them shows against another group.
+    DAMPING = 0.3
 
 
 def observe(beliefs: Beliefs, step: TrafficBatch) -> None:
@@ -47,7 +53,7 @@ class _Sample(NamedTuple):
 
 
 class _Update:
-    """`arms` were pulled in this step. `table` has their hypotheses, and `pulls`, `total` and `m2` their rewards."""
+    """`arms` were pulled in this step, and `pulls`, `total` and `m2` are their rewards."""
 
     def __init__(self, beliefs: Beliefs, step: TrafficBatch) -> None:
         self.beliefs, self.step, self.scale, self.state = beliefs, step, beliefs.scale, ArmState(*beliefs.state)
@@ -82,7 +88,7 @@ class _Update:
         beliefs.level.wander(count)
         recency = count / (count + min(FilterConstants.MEMORY, beliefs.decisions - count))
         beliefs.unrestricted += (1 - self.step.restricted.sum() / count - beliefs.unrestricted) * recency
-        unsure = (beliefs.level.variance + FilterConstants.AUDIENCE * self.restricted) * self.present.step**2
+        unsure = (beliefs.level.variance + AUDIENCE * self.restricted) * self.present.step**2
 
         kept, exposure = beliefs.hypotheses.shape[1], beliefs.exposure(arms)
         table = beliefs.with_newborn(arms, exposure * changepoints.hazards(beliefs.change_counts, arms))
@@ -102,6 +108,9 @@ class _Update:
         state.pulled_at[arms], state.level[arms] = beliefs.decisions, beliefs.level.value
         state.upsets[arms] = beliefs.upsets
         state.traffic[:] += (self.step.rewards.pulls / count - state.traffic) * recency
+        if len(beliefs.head_to_head.leaders):
+            expected = self.scale.link(self.present.mean) + state.audience
+            beliefs.head_to_head.add(self.step, self.scale, state.traffic, expected)
         beliefs.invalidate()
         if self.step.any_restricted or len(beliefs.pairs):
             self._learn_from_pairs(score)
@@ -109,12 +118,19 @@ class _Update:
             self._announce(suspects)
 
     def _note_settled(self) -> None:
-        arms = self.arms[Hypotheses(*self.beliefs.hypotheses).kind[0, self.arms] == SETTLED]
-        mean, noise = self.present.mean[arms], self.present.noise[arms]
-        self.state.settled[arms] = self.scale.link(mean) - self.beliefs.level.value
-        self.state.settled_width[arms] = (
-            self.present.worth[arms] * self.scale.information(mean, noise) + 1e-100
-        ) ** -0.5
+        """Keep what each arm is while it is not in doubt, against which a change will be tested."""
+        beliefs, scale, present = self.beliefs, self.scale, self.present
+        top = Hypotheses(*beliefs.hypotheses[:, 0])
+        arms = self.arms[settled := top.kind[self.arms] == SETTLED]
+        variance = 1 / (present.worth[arms] * scale.information(present.mean[arms], present.noise[arms]) + 1e-100)
+        if self.step.any_restricted or top.paired.any():
+            share = np.maximum(top.paired[arms], self.restricted[settled]) * present.step**2
+            if len(beliefs.pairs):
+                variance = np.maximum(variance, np.minimum(beliefs.variance_against_busiest(arms), share * AUDIENCE))
+            unlearned = FilterConstants.MEMORY / (beliefs.decisions + 1)
+            variance += share * (FilterConstants.AUDIENCE_ERROR + AUDIENCE * unlearned)
+        self.state.settled[arms] = scale.link(present.mean[arms]) - beliefs.level.value
+        self.state.settled_width[arms] = np.sqrt(variance)
 
     def _weigh(self, rows: Hypotheses) -> None:
         """Bayes's rule, jointly for the level's speed and each arm's hypotheses. Moves them all to the new level."""
@@ -140,12 +156,26 @@ class _Update:
         pulls, total = self.pulls[places], self.total[places]
         # Rewards that vary more among themselves than the arm's used to, as rare prizes do, say that much less.
         noise = np.maximum(self.noise[places], self.m2[places] / pulls)
+        if prior := self._population_prior:
+            added = prior[1] * (rows.time.take(places, axis=1) == 0)
+            mean, worth = mean + (prior[0] - mean) * added / (worth + added + 1e-300), worth + added
         if self.step.any_restricted:
             mean, worth = self.scale.shifted(mean, worth, self.audience[places])
             error = self.restricted[places] * FilterConstants.AUDIENCE_ERROR * self.present.step**2
             say = 1 / (1 + pulls * self.scale.information(mean[0], noise) * error)
             pulls, total = pulls * say, total * say
         return _Sample(chance, mean, worth, pulls, total, noise)
+
+    @cached_property
+    def _population_prior(self) -> tuple[float, float] | None:
+        """The mean and worth of what the other arms say of one that has never changed."""
+        scale, present = self.scale, self.present
+        if present.pulled.sum() < FilterConstants.MANY_ARMS:
+            return None
+        if (priors := fitted_priors(scale.model, scale.evidence(present.mean, present.worth, present.m2))) is None:
+            return None
+        noise = scale.variance(priors.mean[:1], np.full(1, present.step**2))[0]
+        return priors.mean[0], min(noise / priors.variance[0], FilterConstants.MOST_SHRINKING)
 
     def _bayes(self, seen: _Sample, moves: Array) -> tuple[Array, Array]:
         """For each of these moves of the level: the hypotheses' new chances, and the log-likelihood of the rewards."""
@@ -214,7 +244,7 @@ class _Update:
             pairs = np.bincount(step.arm * size + step.rival * step.paired, halves, size * size).reshape(size, size)
             beliefs.pairs = pairs + pairs.T + (beliefs.pairs if len(beliefs.pairs) else 0)
             precision = beliefs.joint_precision(means, rows.worth[0], rows.paired[0])
-            precision += FilterConstants.DAMPING * np.eye(size)
+            precision += (FilterConstants.DAMPING * np.eye(size) + 1) / size
             # What solving for all arms at once adds to solving for each alone.
             along = np.linalg.solve(precision, score + applied) - (score + applied) / precision.diagonal()
             along = along if scale.linear else np.clip(along, -1, 1)
@@ -232,23 +262,30 @@ class _Update:
             audience -= gain * (audience @ offered / (gain @ offered + 1e-300))
 
     def _announce(self, arms: Array) -> None:
-        """Note those of these arms' changes that are significant. They are then settled, so that each is noted once."""
+        """List those of these arms' changes that are significant. Settle them, so that each is listed once."""
         beliefs, scale, state, level = self.beliefs, self.scale, self.state, self.beliefs.level
         rows, top = Hypotheses(*beliefs.hypotheses), Hypotheses(*beliefs.hypotheses[:, 0, arms])
         before, noise = scale.inverse(state.settled[arms] + level.value), self.present.noise[arms]
         unsure = state.settled_width[arms] ** 2 + RandomWalkConstants.LAG * level.variance * self.present.step**2
-        pulls = 1 / (1 / top.worth + unsure * scale.information(before, noise))
-        apart = np.minimum(scale.divergence(top.mean, before, noise), scale.divergence(before, top.mean, noise))
-        for place in (2 * pulls * apart >= FilterConstants.SIGNIFICANT**2).nonzero()[0]:
+        # The likelihood-ratio test that both beliefs are of one mean, which is sought between them.
+        moved = (scale.link(top.mean) - scale.link(before)) * np.linspace(0, 1, 32)[:, None]
+        misfit = 2 * top.worth * scale.divergence(top.mean, scale.inverse(scale.link(before) + moved), noise)
+        significant = (misfit + moved**2 / (unsure + 1e-300)).min(axis=0) >= FilterConstants.SIGNIFICANT**2
+        # If the arm is by now far better known than it was, no more rewards can show that it has changed.
+        corrected = top.worth * scale.information(top.mean, noise) * unsure > FilterConstants.SIGNIFICANT**2
+        for place in (significant | corrected).nonzero()[0]:
             arm, kind, time = arms[place], top.kind[place], top.time[place]
-            if kind != ChangeKind.LEFT_BEHIND:
+            if significant[place] and kind != ChangeKind.LEFT_BEHIND:
                 # What it was after its previous change is better known now than it was then.
                 beliefs.changes[np.flatnonzero(beliefs.changes[:, 0] == arm)[-1:], 3] = before[place]
                 change = [arm, time, before[place], top.mean[place]]
                 beliefs.changes = np.vstack([beliefs.changes, change])[-FilterConstants.MOST_CHANGES :]
                 beliefs.upsets += state.traffic[arm] * (kind != ChangeKind.BACK)
                 state.upsets[arm] = beliefs.upsets
-            state.changed[arm], beliefs.changed_at = time, beliefs.decisions
+            if kind != ChangeKind.LEFT_BEHIND:
+                beliefs.head_to_head.forget(arm)
+            if significant[place]:
+                state.changed[arm], beliefs.changed_at = time, beliefs.decisions
             rows.kind[rows.chance[:, arm] > 1e-3, arm] = SETTLED
             if len(beliefs.pairs):
                 beliefs.pairs[arm] = beliefs.pairs[:, arm] = rows.paired[:, arm] = 0
