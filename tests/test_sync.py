@@ -3,13 +3,14 @@
 import math
 import time
 from collections import Counter
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from brigand import Agent
+from brigand import Agent, Client, Server, UnavailableError
 from brigand.agent.live.sync.outbox import Outbox
 from brigand.agent.live.sync.state import SyncStateMachine
 from brigand.common.live.model import LiveModel
@@ -280,3 +281,14 @@ def test_a_token_of_each_format_is_read(token):
     *decision, probability, _, _ = REWARD_FIELDS.unpack(fields + bytes(16))[1:]
     assert (experiment, experiment_of(token), decision) == ("héadlines", "héadlines", [False, 1, 2, 3, 4, 1.8e9])
     assert (probability, conditions) == TOKEN_SAMPLES[token]
+
+
+def test_a_delta_is_kept_if_counting_it_fails_unexpectedly(monkeypatch):
+    with Server("data", "127.0.0.1:0") as server, Client(server.admin_url) as admin:
+        script = Script(SimpleNamespace(admin=admin))
+        script.agent.reward(script.agent.choose(), 1)
+        with monkeypatch.context() as patch:
+            patch.setattr(LiveModel, "add", lambda model, tally, now, senders=None: senders and 1 / 0)
+            assert isinstance(script.exchange(), UnavailableError)
+        assert script.exchange() is None
+        assert sum(admin.status("x").pulls.values()) == 1

@@ -1,6 +1,7 @@
 """The calls of live Agents, and those that steer live traffic."""
 
 import asyncio
+import logging
 import time
 
 from brigand.common.errors import BrigandError, ConflictError, NotFoundError, UnavailableError
@@ -15,6 +16,8 @@ from brigand.server.coordinators.live import LiveCoordinator
 from brigand.server.identity import Identity
 from brigand.server.rpc.control_service import ControlService
 from brigand.server.storage.committer import GroupCommitter
+
+log = logging.getLogger(__name__)
 
 
 class LiveService:
@@ -77,7 +80,12 @@ class LiveService:
     def _count(self) -> None:
         while self._uncounted:
             coordinator, waiting = self._uncounted.popitem()
-            faults = coordinator.count([(each.registration.agent, each.delta) for each, _ in waiting], time.time())
+            try:
+                faults = coordinator.count([(each.registration.agent, each.delta) for each, _ in waiting], time.time())
+            except Exception:
+                # Were this call alone to fail, the others would say that their deltas had been counted.
+                log.exception("could not count live traffic")
+                faults = [UnavailableError("the server failed to count a delta; its log has the cause")] * len(waiting)
             for (update, answer), fault in zip(waiting, faults, strict=True):
                 if fault:
                     _refuse(answer, fault)
