@@ -266,6 +266,16 @@ def test_a_restart_and_a_view_keep_what_was_learned(options):
     assert shares == pytest.approx(after.shares, abs=0.02)
 
 
+def test_an_agent_sees_a_change_for_itself_after_a_view():
+    replay = Replay(3, 0)
+    replay.run(HOUR, 5, replay.clicks([0.9, 0.5, 0.2]), most=1000)
+    view, now = replay.model.view(MIDNIGHT + replay.seconds), MIDNIGHT + replay.seconds
+    replay.model = LiveModel(replay.model.definition)
+    replay.model.take_view(view, now)
+    assert replay.run(120, 5, replay.clicks([0, 0.5, 0.2]), most=10)[0] < 60
+    assert replay.result().changes[-1]["arm"] == "arm-0"
+
+
 def test_its_size_does_not_grow_with_time():
     replay, sizes = Replay(4, 0), []
     for _ in range(3):

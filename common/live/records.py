@@ -112,7 +112,7 @@ def unpack_view(
     low, high = head[:2].tolist()
     tracker = ChangeTracker(scale_for(model, window, low, high), window)
     tracker.beliefs = tracker.settled = _beliefs_from(arrays, tracker.settled.scale, slots, size)
-    tracker.settled.head_to_head = HeadToHead.empty()  # Only results need it, and they come from the server.
+    tracker.settled.head_to_head = HeadToHead.empty(size)  # Only the server's results need it.
     if window:
         by_slot = np.tile(masses.mean(axis=0), (size, 1))
         by_slot[slots[: len(masses)]] = masses

@@ -96,8 +96,7 @@ class Beliefs:
             self.hypotheses, self._present = table, None
             self.state = np.pad(self.state, ((0, 0), (0, arms - known)))
             self.change_counts = np.pad(self.change_counts, ((0, 0), (0, 0), (0, arms - known)))
-            if len(self.head_to_head.leaders) or not known:
-                self.head_to_head.widen(arms)
+            self.head_to_head.widen(arms)
             if len(self.pairs):
                 self.pairs = np.pad(self.pairs, (0, arms - known)) if arms <= MOST_COUPLED else np.zeros((0, 0))
 

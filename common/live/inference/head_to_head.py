@@ -11,6 +11,9 @@ from brigand.common.live.inference.comparison import TrafficBatch
 from brigand.common.live.inference.scales import Scale
 from brigand.common.stats.evidence import Array
 
+# Each leader takes two numbers an arm, in memory and in the store.
+MOST_LEADERS, MANY_ARMS, MOST_LEADERS_OF_MANY = 16, 1024, 4
+
 
 class HeadToHead:
     """`sums[:, i, a]` is the lead of arm `leaders[i]` over arm a, and the information on the link behind it."""
@@ -19,15 +22,17 @@ class HeadToHead:
         self.leaders, self.sums = leaders, sums
 
     @classmethod
-    def empty(cls) -> "HeadToHead":
-        return cls(np.zeros(0, np.int64), np.zeros((2, 0, 0)))
+    def empty(cls, arms: int = 0) -> "HeadToHead":
+        """Given arms from the start, it has no leaders, and so keeps nothing."""
+        return cls(np.zeros(0, np.int64), np.zeros((2, 0, arms)))
 
     def copy(self) -> "HeadToHead":
         return HeadToHead(self.leaders.copy(), self.sums.copy())
 
     def widen(self, arms: int) -> None:
         _, rows, known = self.sums.shape
-        added = np.arange(known, arms)[: max((16 if arms <= 1024 else 4) - rows, 0)]
+        most = 0 if known and not rows else MOST_LEADERS if arms <= MANY_ARMS else MOST_LEADERS_OF_MANY
+        added = np.arange(known, arms)[: max(most - rows, 0)]
         self.leaders = np.concatenate([self.leaders, added])
         self.sums = np.pad(self.sums, ((0, 0), (0, len(added)), (0, arms - known)))
 
