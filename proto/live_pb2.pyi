@@ -279,7 +279,7 @@ class View(google.protobuf.message.Message):
     MACHINE_MEANS_FIELD_NUMBER: builtins.int
     now: builtins.float
     model: builtins.bytes
-    """As LiveModel.view gives it."""
+    """As LiveModel.view gives it. Only a view that an Agent has saved has this."""
     lacks_update: builtins.bool
     """The model was taken before this update was counted."""
     only_successes: builtins.bool
@@ -294,7 +294,7 @@ class View(google.protobuf.message.Message):
 
     @property
     def patch(self) -> global___Patch:
-        """What has changed in that since the sender's revision."""
+        """What has changed in the model since the sender's revision. Left out if it has both revisions."""
 
     @property
     def machine_means(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]:
@@ -313,9 +313,8 @@ class View(google.protobuf.message.Message):
         alone: builtins.bool = ...,
         machine_means: collections.abc.Iterable[builtins.float] | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["model", b"model", "news", b"news", "patch", b"patch", "revisions", b"revisions", "terms", b"terms"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["alone", b"alone", "lacks_update", b"lacks_update", "machine_means", b"machine_means", "model", b"model", "news", b"news", "now", b"now", "only_successes", b"only_successes", "patch", b"patch", "revisions", b"revisions", "terms", b"terms"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["news", b"news"]) -> typing.Literal["model", "patch"] | None: ...
+    def HasField(self, field_name: typing.Literal["patch", b"patch", "revisions", b"revisions", "terms", b"terms"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["alone", b"alone", "lacks_update", b"lacks_update", "machine_means", b"machine_means", "model", b"model", "now", b"now", "only_successes", b"only_successes", "patch", b"patch", "revisions", b"revisions", "terms", b"terms"]) -> None: ...
 
 global___View = View
 

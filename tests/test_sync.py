@@ -100,7 +100,7 @@ def test_rewards_that_are_not_yet_sent_outlast_a_view(server, by_token):
     with Agent("x", server=server.url) as other:
         other.choose()
     answer = script.send()
-    assert answer.view.WhichOneof("news")
+    assert answer.view.HasField("patch")
     for _ in range(300):
         decision = script.agent.choose()
         if decision.arm == "b":
@@ -163,12 +163,13 @@ def test_deltas_that_arrive_together_are_each_judged_alone(server):
 
 def test_rewards_outlast_a_view_that_was_made_before_they_arrived(server):
     script = Script(server, reward_window=60)
-    stale = script.sync.view.model
+    (stale := ViewHistory()).publish(script.sync.view.model)
     for _ in range(300):
         decision = script.agent.choose()
         script.agent.reward(decision, decision.arm == "b")
     answer = script.send()
-    answer.view.model, answer.view.lacks_update = stale, True
+    answer.view.patch.CopyFrom(stale.patch_since(0))
+    answer.view.lacks_update = True
     script.sync.receive(answer, time.time())
     assert sum(script.agent.choose().arm == "b" for _ in range(20)) > 16
 
@@ -216,9 +217,9 @@ def test_a_view_carries_only_what_has_changed_and_arrives_whole(server):
             script.agent.reward(script.agent.choose(["arm-7"]), 1)
         answer = script.send()
         script.sync.receive(answer, time.time())
-    whole = script.call(Update(registration=script.sync.outbox.state.registration, known={})).view.model
-    assert script.sync.view.model == whole
-    assert 0 < answer.view.patch.ByteSize() < len(whole) / 20
+    whole = script.call(Update(registration=script.sync.outbox.state.registration, known={})).view.patch
+    assert script.sync.view.model == patched(b"", whole)
+    assert 0 < answer.view.patch.ByteSize() < whole.ByteSize() / 2 < whole.length / 20
 
 
 @given(st.lists(st.lists(st.sampled_from([b"\0" * 8, b"12345678", b"abc"]), max_size=12).map(b"".join), min_size=1))
@@ -226,7 +227,7 @@ def test_a_patch_leads_from_any_earlier_view_to_the_latest(views):
     history = ViewHistory()
     for view in views:
         history.publish(view)
-    for earlier in views:
+    for earlier in [*views, b"one that it never had"]:
         assert patched(earlier, history.patch_since(revision_of(earlier))) == views[-1]
 
 

@@ -8,7 +8,9 @@ import numpy as np
 from brigand.common.stats.evidence import Array
 from brigand.proto.live_pb2 import Patch
 
-REVISIONS_KEPT = 256
+# A young experiment gets a revision for each hundredth that it grows, so a fleet of 10,000 makes 500 as it joins. An
+# Agent whose revision is gone needs a whole view, and a server that sends those falls further behind.
+REVISIONS_KEPT = 2_048
 WORD_BYTES = 8
 
 
@@ -37,13 +39,13 @@ class ViewHistory:
         if len(self._version_of) > REVISIONS_KEPT:
             del self._version_of[next(iter(self._version_of))]
 
-    def patch_since(self, revision: int) -> Patch | None:
-        """None if that revision is not kept."""
-        if revision in self._version_of and revision not in self._patches:
-            positions = np.flatnonzero(self._changed_in > self._version_of[revision])
+    def patch_since(self, revision: int) -> Patch:
+        """If that revision is not kept, the patch has every word, and so makes this view of any other."""
+        if (version := self._version_of.get(revision, 0)) not in self._patches:
+            positions = np.flatnonzero(self._changed_in > version)
             gaps, words = np.diff(positions, prepend=0).astype("<u4"), self._words[positions]
-            self._patches[revision] = Patch(length=len(self.view), positions=_deflated(gaps), words=_deflated(words))
-        return self._patches.get(revision)
+            self._patches[version] = Patch(length=len(self.view), positions=_deflated(gaps), words=_deflated(words))
+        return self._patches[version]
 
 
 def _deflated(numbers: Array) -> bytes:

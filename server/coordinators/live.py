@@ -234,12 +234,8 @@ class LiveCoordinator(Coordinator):
             view.machine_means.extend(means)
         if known.terms != self._terms_revision:
             view.terms.CopyFrom(self.terms)
-            view.model = views.view
-        elif known.model != views.revision:
-            if patch := views.patch_since(known.model):
-                view.patch.CopyFrom(patch)
-            else:
-                view.model = views.view
+        if view.HasField("terms") or known.model != views.revision:
+            view.patch.CopyFrom(views.patch_since(known.model))
 
     def tick(self, now: float) -> None:
         self.live_model.tick(now)

@@ -108,11 +108,11 @@ class SyncStateMachine:
         now += core.clock_offset
         core.only_successes, whole.now, whole.alone = view.only_successes, view.now, view.alone
         core.model.machine_means = view.machine_means[:]
-        if not view.WhichOneof("news"):
+        if not view.HasField("patch"):
             return
         core.collect(now)
         uid = core.issuer.uid
-        whole.model = patched(whole.model, view.patch) if view.HasField("patch") else view.model
+        whole.model = patched(whole.model, view.patch)
         whole.revisions.CopyFrom(view.revisions)
         if view.HasField("terms"):
             core.adopt(view.terms)
