@@ -132,6 +132,35 @@ def test_children_of_multiprocessing_store_every_reward(server, method):
     assert totals(server) == (400, {"a": 400})
 
 
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_a_child_ends_although_its_main_thread_misses_sigterm(server, method):
+    source = """
+        import multiprocessing, signal, sys, threading
+        from brigand import Agent
+
+        agent = Agent("x", ["a"], sys.argv[1])
+
+        def work(ready):
+            agent.flush()
+            agent.reward(agent.choose(), 1)
+            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])  # Another thread takes it.
+            threading.Timer(0.5, ready.set).start()
+            threading.Event().wait(50)
+
+        if __name__ == "__main__":
+            context = multiprocessing.get_context(sys.argv[2])
+            child = context.Process(target=work, args=[ready := context.Event()])
+            child.start()
+            ready.wait()
+            child.terminate()
+            child.join(20)
+            child.kill()
+            assert child.exitcode in (128 + signal.SIGTERM, -signal.SIGTERM)
+    """
+    subprocess.run([sys.executable, write("main.py", source), server.url, method], check=True, timeout=100)
+    assert totals(server) == (1, {"a": 1})
+
+
 def test_a_fork_that_python_is_not_told_of_gets_its_own_identity(server):
     source = """
         import ctypes, os, sys

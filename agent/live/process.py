@@ -3,10 +3,13 @@
 import mmap
 import os
 import signal
+import socket
 import sys
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
+from multiprocessing import current_process, parent_process
 from multiprocessing.util import Finalize, is_exiting, register_after_fork
 from typing import Any
 
@@ -15,6 +18,8 @@ _LAST_THREAD = "brigand-exit"
 _MADV_WIPEONFORK = 18
 # The longest that SIGTERM's handler waits, since the code that it interrupted may hold a lock that is needed.
 _HANDLER_WAIT_S = 3.0
+# A main thread that has not begun to handle SIGTERM after this long has missed it.
+_MISSED_S = 1.0
 
 # A server written in C, such as uWSGI, forks without telling Python. On Linux the kernel then clears this byte, which
 # is a tenth as costly to look at as the process's id.
@@ -42,6 +47,7 @@ class ProcessHooks:
         self._pid = os.getpid()
         self._finalizer: Finalize[None] | None = None
         self._raise_signal: Callable[[int], None] | None = None
+        self._wakeup_fd: int | None = None
         os.register_at_fork(
             before=before_fork, after_in_parent=lambda: after_fork(False, True), after_in_child=self._in_child
         )
@@ -49,6 +55,9 @@ class ProcessHooks:
         register_after_fork(self, ProcessHooks._finalize_again)
 
     def _in_child(self, announced: bool = True) -> None:
+        if self._wakeup_fd is not None:
+            _replace_wakeup_fd(self._wakeup_fd, -1)  # Or this process's signals would pass for its parent's.
+            self._wakeup_fd = None
         self._after_fork(True, announced)
         self._pid, self._finalizer, UNFORKED[0] = os.getpid(), None, 1
 
@@ -70,6 +79,8 @@ class ProcessHooks:
         if "uwsgi" not in sys.modules and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
             with suppress(ValueError):  # Only the main thread may.
                 signal.signal(signal.SIGTERM, self._on_sigterm)
+        if _is_child() and self._wakeup_fd is None and signal.getsignal(signal.SIGTERM) == self._on_sigterm:
+            self._watch_for_missed_sigterm()
         if "uvicorn" in sys.modules and not self._raise_signal:
             # Once it has shut down, uvicorn puts back the handler that it found, whatever was set since, and raises the
             # signal again. No other step between the last request and the end of the process can be hooked.
@@ -110,6 +121,28 @@ class ProcessHooks:
         thread.start()
         thread.join(_HANDLER_WAIT_S)
 
+    def _watch_for_missed_sigterm(self) -> None:
+        """Python misses a signal that comes just as the main thread blocks, and a Pool waits for its workers' end."""
+
+        def watch() -> None:
+            while numbers := reading.recv(64):
+                if signal.SIGTERM in numbers:
+                    time.sleep(_MISSED_S)
+                    if signal.getsignal(signal.SIGTERM) == self._on_sigterm:
+                        try:
+                            self._at_signal()
+                        finally:
+                            os._exit(128 + signal.SIGTERM)
+
+        reading, writing = socket.socketpair()
+        writing.setblocking(False)
+        if _replace_wakeup_fd(-1, writing.fileno()):
+            self._wakeup_fd = writing.detach()
+            threading.Thread(target=watch, name="brigand-sigterm", daemon=True).start()
+        else:
+            reading.close()
+            writing.close()
+
     def _before_raising(self, number: int) -> None:
         assert self._raise_signal
         if signal.getsignal(number) in (signal.SIG_DFL, self._on_sigterm):
@@ -118,6 +151,20 @@ class ProcessHooks:
 
 
 _noticing = threading.Lock()
+
+
+def _is_child() -> bool:
+    """Of multiprocessing. One that was spawned has no parent yet while it imports the main module."""
+    return bool(parent_process() or getattr(current_process(), "_inheriting", False))
+
+
+def _replace_wakeup_fd(old: int, new: int) -> bool:
+    """Unless it is another, such as asyncio's, or this is not the main thread."""
+    with suppress(ValueError):
+        if (found := signal.set_wakeup_fd(new)) == old:
+            return True
+        signal.set_wakeup_fd(found)
+    return False
 
 
 def in_uwsgi_master() -> bool:
