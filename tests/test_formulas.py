@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from fleets import definition
+from scipy.stats import multivariate_normal
 from traffic.replay import Replay
 
 from brigand.common.algorithms import pooled
@@ -12,9 +13,10 @@ from brigand.common.live.inference.baseline import SharedBaseline
 from brigand.common.live.inference.delays import Delays, delay_edges
 from brigand.common.live.inference.scales import scale_for
 from brigand.common.live.observations import Decisions, Observations, Rewards
+from brigand.common.stats import profiles
 from brigand.common.stats.evidence import Evidence
 from brigand.common.stats.regret import gaps
-from brigand.common.stats.reward_models import Gaussian
+from brigand.common.stats.reward_models import Gaussian, reward_model
 from brigand.lab.simulator import play
 
 NOW = 1.8e9
@@ -108,3 +110,42 @@ def test_evidence_is_kept_once_its_window_has_closed():
         replay.step(300, (None, 1, lambda arms: np.full(1, np.nan)))
     result = replay.result()
     assert result.intervals["arm-1"] == pytest.approx([0.58, 0.62], abs=0.03)
+
+
+@pytest.mark.parametrize(("goal", "expected"), [("maximize", [1, 2, 5]), ("minimize", [5, 4, 1])])
+def test_scores_turn_back_into_rewards_of_the_range(goal, expected):
+    model = reward_model(definition([2, 3], reward_range=(1, 5), goal=goal).settings)
+    assert model.to_reward(np.array([0, 0.25, 1])) == pytest.approx(expected)
+
+
+def test_a_tasks_likelihood_is_that_of_a_normal_whose_arms_share_a_level():
+    values, precisions, variances = np.array([1.5, 2.5, 0.9]), np.array([4.0, 9, 2]), np.array([0.3, 0.2, 0.5])
+    centres = np.array([[0.0, 1, 0], [1.4, 2, 1]])
+
+    def mixture(centre):
+        return sum(
+            np.exp(profiles._JOINT_PRIOR[own, level])
+            * multivariate_normal(centre, np.diag(wider * variances + 1 / precisions) + 0.4 * higher).pdf(values)
+            for own, wider in enumerate(profiles._WIDENINGS)
+            for level, higher in enumerate(profiles._WIDENINGS)
+        )
+
+    found = profiles._shifted(profiles.NormalLikelihoods(values, precisions), centres, np.array([variances] * 2), 0.4)[
+        0
+    ]
+    assert found[0] - found[1] == pytest.approx(np.log(mixture(centres[0]) / mixture(centres[1])))
+
+
+@pytest.mark.parametrize("unit", [1, 1000])
+def test_settling_on_one_of_two_equal_arms_loses_about_their_error(unit):
+    replay = Replay(2, 0, reward="gaussian", min_share=0.5)
+    replay.run(2000, 5, lambda arms: unit * replay.rng.normal(10, 1, len(arms)), most=500)
+    assert 0 < replay.result().expected_loss / unit < 0.03  # The difference has an error of 0.02.
+
+
+def test_the_lift_of_an_arm_that_is_always_offered_in_a_list():
+    replay = Replay(3, 0, control="arm-0", min_share=0.2)
+    for step in range(200):
+        rates = np.array([0.2, 0.3, 0.1]) * (1, 3)[step % 2]
+        replay.step(60, ((None, [0, 1])[step % 2], 300, replay.clicks(rates)))
+    assert replay.result().lift["arm-1"]["estimate"] == pytest.approx(0.5, abs=0.06)

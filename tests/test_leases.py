@@ -347,3 +347,22 @@ def test_a_request_that_could_not_be_true_changes_nothing(fault):
     with pytest.raises(brigand.InputError, match="refused"):
         fleet.coordinator.lease(LeaseRequest(member=fleet.agents[0]["request"].member, **fault), fleet.now)
     assert sum(fleet.play().rewards.values()) == 25
+
+
+def test_a_function_that_fails_everywhere_waits_a_little_for_agents_that_have_yet_to_come():
+    fleet = LeasedFleet(2, lambda *_: None, cause="NameError", agents=1, budget=10_000)
+    fleet.coordinator.settings.agents = 2
+    assert fleet.play(until=60).ending == "failed"
+    assert 5 < fleet.now < 20
+
+
+def test_with_no_budget_a_search_of_equal_arms_ends_at_the_horizon():
+    rng = np.random.default_rng(0)
+    result = LeasedFleet(2, lambda *_: float(rng.random() < 0.5), agents=2, horizon=100, stop_at=0.999).play()
+    assert (result.ending, result.spent) == ("horizon", 200)
+
+
+def test_a_search_on_cases_has_each_mean_inside_its_interval():
+    rng = np.random.default_rng(0)
+    result = LeasedFleet(3, lambda *_: float(rng.random() < 0.5), agents=1, cases=list(range(200)), budget=150).play()
+    assert all(low < result.means[arm] < high for arm, (low, high) in result.intervals.items())

@@ -78,3 +78,12 @@ def test_pulls_cannot_be_handed_in_twice():
         submit_checked(fleet.coordinator, padded, 0)
     fleet.play(1)
     assert fleet.coordinator.pulls == honest.clock
+
+
+def test_a_heartbeat_brings_back_an_agent_that_had_fallen_silent():
+    fleet = Fleet(2)
+    fleet.roster.beat(fleet.ids[0], 0)
+    fleet.roster.miss_beats(9)
+    fleet.roster.beat(fleet.ids[0], 15)
+    fleet.coordinator.tick(20)
+    assert len(fleet.roster) == 2
