@@ -99,3 +99,13 @@ def test_the_newest_view_stays_on_disk_whichever_process_saves_last():
     for model, age in ((b"old", 300), (b"newest", 100), (b"stale", 200)):
         state.save_view(View(model=model), now - age)
     assert state.load_view().model == b"newest"
+
+
+def test_it_knows_whether_anything_is_left_to_send(server):
+    script = Script(server)
+    assert not script.sync.holds_anything(time.time())
+    script.agent.reward(script.agent.choose().token, 1)
+    script.sync.update(time.time())
+    assert script.sync.holds_anything(time.time())
+    script.flush()
+    assert not script.sync.holds_anything(time.time())

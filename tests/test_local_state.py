@@ -228,3 +228,15 @@ def test_only_one_agent_at_a_time_delivers_and_only_the_owner_waits_for_it(tmp_p
     first.receive([])
     assert step(second) == (1, False)
     second.receive([])
+
+
+def test_a_short_outage_writes_nothing(server, monkeypatch):
+    monkeypatch.setattr(link, "SAVE_OUTBOX_S", 600)
+    with Agent("x", ARMS, server.url) as agent:
+        agent.flush()
+        server.kill()
+        play(agent, 5)
+        wanted = (scheduler := agent._session.link).ask()
+        assert scheduler.wait(lambda: scheduler.tried >= wanted, 60)
+        assert outboxes() == []
+        server.start()
