@@ -109,3 +109,13 @@ def test_it_knows_whether_anything_is_left_to_send(server):
     assert script.sync.holds_anything(time.time())
     script.flush()
     assert not script.sync.holds_anything(time.time())
+
+
+def test_an_agent_does_not_learn_again_what_a_view_already_has(server):
+    script = Script(server)
+    script.play(5)
+    answer = script.send()
+    script.sync.outbox.add_delta(b"", 0, Counter())  # So that its outbox is not yet empty.
+    assert not answer.view.lacks_update
+    script.sync.receive(answer, time.time())
+    assert script.core.model.rewards == 5
