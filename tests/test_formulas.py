@@ -136,16 +136,28 @@ def test_a_tasks_likelihood_is_that_of_a_normal_whose_arms_share_a_level():
     assert found[0] - found[1] == pytest.approx(np.log(mixture(centres[0]) / mixture(centres[1])))
 
 
-@pytest.mark.parametrize("unit", [1, 1000])
-def test_settling_on_one_of_two_equal_arms_loses_about_their_error(unit):
-    replay = Replay(2, 0, reward="gaussian", min_share=0.5)
-    replay.run(2000, 5, lambda arms: unit * replay.rng.normal(10, 1, len(arms)), most=500)
-    assert 0 < replay.result().expected_loss / unit < 0.03  # The difference has an error of 0.02.
+@pytest.mark.parametrize(("rival", "least", "most"), [(0.9, 0.001, 1), (0.5, 0, 0.02)])
+def test_the_loss_of_settling_is_about_the_error_for_equal_arms_and_nothing_for_a_clear_winner(rival, least, most):
+    replay = Replay(2, 0, reward_range=(0, 100), min_share=0.01 if rival < 0.9 else 0.5)
+    replay.run(2000, 5, lambda arms: 100 * replay.clicks([0.9, rival])(arms), most=500)
+    assert least <= replay.result().expected_loss < most
 
 
-def test_the_lift_of_an_arm_that_is_always_offered_in_a_list():
-    replay = Replay(3, 0, control="arm-0", min_share=0.2)
-    for step in range(200):
-        rates = np.array([0.2, 0.3, 0.1]) * (1, 3)[step % 2]
-        replay.step(60, ((None, [0, 1])[step % 2], 300, replay.clicks(rates)))
+def test_the_lift_of_an_arm_that_richer_visitors_see_in_a_list():
+    replay, rates = Replay(10, 0, control="arm-0", min_share=0.1), np.array([0.2, 0.3] + [0.1] * 8)
+    for _ in range(100):
+        replay.step(60, (None, 1000, replay.clicks(rates)), ([0, 1], 200, replay.clicks(3 * rates)))
     assert replay.result().lift["arm-1"]["estimate"] == pytest.approx(0.5, abs=0.06)
+
+
+def test_an_arm_gains_nothing_by_having_been_pulled_at_the_better_time():
+    model, now = Replay(2, 0).model, NOW
+    for _ in range(30):
+        for slot, count, rate, at in ((0, 900, 0.4, 0), (1, 100, 0.4, 0), (0, 100, 0.1, 20), (1, 900, 0.1, 20)):
+            times, slots, zeros = np.full(count, now + at), np.full(count, slot), np.zeros(count, int)
+            drawn = times, slots, np.full(count, count / 1000), zeros
+            rewards = Rewards(*drawn, times, 1.0 * (np.arange(count) < rate * count))
+            model.add(model.tally(Observations(Decisions(*drawn, zeros + 1.0), rewards)), now + 20)
+        model.refresh(now := now + 40)
+    means = model.estimator()().means
+    assert means[0] == pytest.approx(means[1], abs=0.03)  # Their plain means are 0.37 and 0.13.

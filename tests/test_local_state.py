@@ -230,7 +230,7 @@ def test_only_one_agent_at_a_time_delivers_and_only_the_owner_waits_for_it(tmp_p
     second.receive([])
 
 
-def test_a_short_outage_writes_nothing(server, monkeypatch):
+def test_a_short_outage_is_logged_and_writes_nothing(server, monkeypatch, caplog):
     monkeypatch.setattr(link, "SAVE_OUTBOX_S", 600)
     with Agent("x", ARMS, server.url) as agent:
         agent.flush()
@@ -239,4 +239,5 @@ def test_a_short_outage_writes_nothing(server, monkeypatch):
         wanted = (scheduler := agent._session.link).ask()
         assert scheduler.wait(lambda: scheduler.tried >= wanted, 60)
         assert outboxes() == []
+        assert any(record.getMessage().startswith("x: ") for record in caplog.records)
         server.start()
