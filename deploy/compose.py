@@ -201,8 +201,10 @@ def _brigand(*words: str, until: Callable[[], bool], options: dict[str, object])
         try:
             _wait(until=lambda: process.poll() is not None or until())
         finally:
+            asked = process.poll() is None
             process.terminate()
-    return process.returncode
+    # One that was still starting had no handler for the signal, and has not failed.
+    return 0 if asked and process.returncode == -signal.SIGTERM else process.returncode
 
 
 def _wait(*, until: Callable[[], bool]) -> None:

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import runpy
 import secrets
 import shutil
 import ssl
@@ -11,6 +12,7 @@ import sys
 import time
 import urllib.request
 from http.cookiejar import CookieJar
+from pathlib import Path
 
 import pytest
 from conftest import INTERFACES, eventually, free_port
@@ -281,3 +283,11 @@ def test_the_live_profile_serves_demo_traffic_and_the_hosts_own_calls(compose):
         assert json.load(answer)["arm"] in compose.status("demo").pulls
     link = compose.on_server("cat", "/data/page.url").strip()
     assert "demo" in page_at(link, certificate=compose.on_server("cat", "/data/certificate.pem"))
+
+
+def test_a_containers_command_that_is_ended_as_it_starts_has_not_failed(monkeypatch):
+    """The server is, if the prior service appears just after it."""
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent))
+    command = runpy.run_path(str(ROOT / "deploy/compose.py"))["_brigand"]
+    assert command("server", until=lambda: True, options={"data": "data", "listen": "127.0.0.1:0"}) == 0
+    assert command("server", until=lambda: False, options={"no_such_option": 1}) == 2
