@@ -10,7 +10,7 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 from brigand.common.errors import BrigandError
@@ -33,6 +33,9 @@ def beating(server: ServerUrl, seat: Seat, *, may_hold_gil: bool) -> Iterator[No
             assert process.stdin
             with suppress(BrokenPipeError):  # By pipe, so that no secret is on a command line.
                 process.stdin.write(pickle.dumps((server, seat.SerializeToString(), os.getpid())))
+        # The server misses only beats that have begun, and the first pull may keep the thread from running.
+        with suppress(BrigandError), closing(Connection(server)) as connection:
+            connection.call(HEARTBEAT, seat)
         over = threading.Event()
         stack.callback(over.set)
         threading.Thread(

@@ -111,11 +111,12 @@ class Worker:
         with ExitStack() as stack:
             if not self.direct:
                 stack.enter_context(beating(self.server, seat, may_hold_gil=function is not None))
+            stopped = stack.enter_context(attending(self.server, seat))
             # In rounds, the delay is that of the algorithm's own messages.
             lease = partial(link.exchange, LEASE, delay_ms=self.delay_ms if searches else 0)
             calls = FunctionSource(caller, self.concurrency, welcome, lease) if caller else None
             source = calls or SimulatedSource(definition, welcome.rank)
-            stack.enter_context(attending(self.server, seat, source.stop))
+            stopped.add_done_callback(lambda _: source.stop())
             stack.callback(partial(calls.leave, LEAVE_S) if calls else source.stop)
             if calls and searches:
                 calls.wait()
