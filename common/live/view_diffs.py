@@ -20,10 +20,10 @@ def revision_of(content: bytes) -> int:
 
 
 class ViewHistory:
-    """Invariant: a word of `view` that differs from that of a kept revision has changed since that one's version."""
+    """Invariant: a word of the latest view that differs from a kept revision's has changed since that one's version."""
 
     def __init__(self) -> None:
-        self.view, self.revision = b"", 0
+        self._length = self.revision = 0
         self._words, self._changed_in = np.zeros(0, "<u8"), np.zeros(0, np.int64)
         self._version = 0
         self._version_of: dict[int, int] = {}
@@ -34,7 +34,7 @@ class ViewHistory:
         words = np.frombuffer(view + bytes(-len(view) % WORD_BYTES), "<u8")
         changed_in, common = np.full(len(words), self._version), min(len(words), len(self._words))
         np.copyto(changed_in[:common], self._changed_in[:common], where=words[:common] == self._words[:common])
-        self.view, self.revision, self._words, self._changed_in = view, revision_of(view), words, changed_in
+        self._length, self.revision, self._words, self._changed_in = len(view), revision_of(view), words, changed_in
         self._version_of[self.revision], self._patches = self._version, {}
         if len(self._version_of) > REVISIONS_KEPT:
             del self._version_of[next(iter(self._version_of))]
@@ -44,7 +44,7 @@ class ViewHistory:
         if (version := self._version_of.get(revision, 0)) not in self._patches:
             positions = np.flatnonzero(self._changed_in > version)
             gaps, words = np.diff(positions, prepend=0).astype("<u4"), self._words[positions]
-            self._patches[version] = Patch(length=len(self.view), positions=_deflated(gaps), words=_deflated(words))
+            self._patches[version] = Patch(length=self._length, positions=_deflated(gaps), words=_deflated(words))
         return self._patches[version]
 
 

@@ -76,14 +76,14 @@ def estimates(
         EstimateConstants.GONE_BACK * changed * (np.arange(len(slots)) != leader)
     )
     chance /= chance.sum(axis=0)
-    p_best = np.zeros(len(slots))
+    p_best, unlinked = np.zeros(len(slots)), _unlinked(beliefs)[slots]
     p_best[active] = chances_of_best(posterior[active].with_variance_floor(), points=128)
     if len(active) > 1:
         p_best[active] = with_doubt(p_best[active], chance[:, active], centre[:, active], width[:, active])
-        z, precision = _leads(beliefs, posterior, slots, leader)
+        z, precision = _leads(beliefs, posterior, slots, leader, unlinked)
         ties = _ties(z, precision * present.step**2, beliefs) * EstimateConstants.EQUAL / (len(active) - 1)
         # Each term is twice a chance that the arm is better, since it gets half of what the leader is ahead by.
-        overtaking = ties / (1 + ties) + 2 * ndtr(-z[0]) * (_unlinked(beliefs)[slots] > 0)
+        overtaking = ties / (1 + ties) + 2 * ndtr(-z[0]) * (unlinked > 0)
         hoped = better * (1 + EstimateConstants.LARGER / (1 + allocation.prizes_had(beliefs, slots, extremes)))
         overtaking += hoped / (hoped + worth * gaps) + worse / (worse + worth[leader] * gaps) / (len(active) - 1)
         overtaking += 2 * EstimateConstants.SLOWER * np.maximum(1 - gaps / np.maximum(to_come, gaps), 0)
@@ -92,7 +92,7 @@ def estimates(
         p_best += moved
         p_best[leader] -= moved.sum()
 
-    level = (RandomWalkConstants.LAG * beliefs.level.variance + _unlinked(beliefs)[slots] / 4) * present.step**2
+    level = (RandomWalkConstants.LAG * beliefs.level.variance + unlinked / 4) * present.step**2
     widened = _widened(posterior, level).sharpened(EstimateConstants.STARVED)
     first, kinds, _ = distinct(widened.parameters)
     low, high = (widened[first].quantile(end)[kinds] for end in (0.025, 0.975))
@@ -127,7 +127,7 @@ def _widened(posterior: Posterior, variance: Array | float) -> Posterior:
     return posterior.sharpened(factor)
 
 
-def _leads(beliefs: Beliefs, posterior: Posterior, slots: Array, leader: int) -> tuple[Array, Array]:
+def _leads(beliefs: Beliefs, posterior: Posterior, slots: Array, leader: int, unlinked: Array) -> tuple[Array, Array]:
     """The lead over each arm in standard errors, and its precision: if the level is as believed, and if not."""
     scale, present, (centre, width) = beliefs.scale, beliefs.present, posterior.location_scale()
     believed = 1 / (width**2 + width[leader] ** 2)
@@ -137,7 +137,7 @@ def _leads(beliefs: Beliefs, posterior: Posterior, slots: Array, leader: int) ->
     noise = np.maximum(present.noise[slots], present.noise[slots[leader]]) if scale.linear else 1.0
     lead, direct = beliefs.head_to_head.against(slots[leader])[:, slots] / noise
     # What was not seen head to head is in error by as much as the level, or the audiences, may have differed.
-    error = (np.array([[0], [EstimateConstants.DRIFT]]) + _unlinked(beliefs)[slots]) * present.step**2
+    error = (np.array([[0], [EstimateConstants.DRIFT]]) + unlinked) * present.step**2
     trust = 1 / (1 + error * np.maximum(believed - direct, believed / 2))
     precision = trust * believed + (1 - trust) * direct
     return (trust * believed * gap + (1 - trust) * scale.sign * lead) / np.sqrt(precision), precision
